@@ -1,0 +1,20 @@
+"""Triton device code and its launchers. Without Triton this package is empty and the registry never asks for it."""
+
+from liger_patch.hardware import HAS_TRITON
+
+if HAS_TRITON:
+    from liger_patch.kernels import (
+        attention,
+        cross_entropy,
+        glu,
+        rms_norm,
+        rope,
+        serving_rope,
+        softmax,
+        softplus,
+        sparsemax,
+    )
+
+    __all__ = [
+        "attention", "cross_entropy", "glu", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+    ]

@@ -1,0 +1,222 @@
+"""Flash attention's backward pass: one kernel owns tiles of dq, another tiles of dk and dv.
+
+Both rebuild the weights. That is seven products where a single kernel with atomic adds needs five, and in return the
+result has the same bits every time.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch import hardware
+from liger_patch.kernels.attention.common import (
+    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, tiled,
+)
+from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.math import LOG2E, exp2
+from liger_patch.kernels.tiles import attention_tile, padded_head
+
+# The per-query statistics are padded to this, the most queries in any tile, so that they load without a mask.
+ALIGNMENT = tl.constexpr(128)
+
+
+@triton.jit
+def _score_gradient(weights: tl.tensor, centred: tl.tensor, scores: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    gradient = weights * centred
+    if softcap is not None:
+        gradient *= 1 - scores * scores
+    return gradient
+
+
+@triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=["lse"])
+def attention_dq(
+    dq: tl.tuple, statistics: tl.tensor, dout: tl.tuple, out: tl.tuple, lse: tl.tensor,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, ranges: tl.tuple, key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+) -> None:
+    aligned = tl.cdiv(queries, ALIGNMENT) * ALIGNMENT
+    row, rank = place(rows, aligned // QUERIES, HEADS_TOGETHER)
+    batch, head, start = row // HEADS, row % HEADS, (aligned // QUERIES - 1 - rank) * QUERIES
+    query = start + tl.arange(0, QUERIES)
+    q_tile = load_tile(q, batch, head, start, queries, QUERIES, SIZE, PADDED)
+    upstream = load_tile(dout, batch, head, start, queries, QUERIES, SIZE, PADDED)
+    output = load_tile(out, batch, head, start, queries, QUERIES, SIZE, PADDED)
+    mean = tl.sum(upstream.to(tl.float32) * output.to(tl.float32), 1)
+    # An infinite log-sum-exp gives zero weights to the queries that saw nothing and to those past the end.
+    log_total = tl.load(lse + row.to(tl.int64) * queries + query, query < queries, other=-float("inf"))
+    log_total = tl.where(log_total == -float("inf"), float("inf"), log_total * LOG2E)
+    mine = statistics + row.to(tl.int64) * 2 * aligned + query
+    tl.store(mine, log_total)
+    tl.store(mine + aligned, mean)
+
+    lo, hi = key_range(ranges, batch, query, queries, keys, behind, ahead)
+    first, whole_first, whole_end, end = key_tiles(lo, hi, query < queries, keys, KEYS)
+    gradient = tl.zeros([QUERIES, PADDED], tl.float32)
+    for phase in tl.static_range(LOOPS):
+        if LOOPS == 1:
+            steps = end - first
+        elif phase == 0:
+            steps = whole_end - whole_first
+        else:
+            steps = end - first - (whole_end - whole_first)
+        for step in range(steps):
+            if LOOPS == 1:
+                tile = first + step
+            elif phase == 0:
+                tile = whole_first + step
+            else:
+                tile = first + step + tl.where(first + step < whole_first, 0, whole_end - whole_first)
+            k_tile = load_tile(k, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+            v_tile = load_tile(v, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+            scores, factor = scores_of(q_tile, k_tile, scale, softcap)
+            dweights = product(upstream, tl.trans(v_tile), None)
+            weights = exp2(scores * factor - log_total[:, None])
+            key = tile * KEYS + tl.arange(0, KEYS)
+            if LOOPS == 1:
+                if (tile < whole_first) | (tile >= whole_end):
+                    weights = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), weights, 0)
+            elif phase == 1:
+                weights = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), weights, 0)
+            if key_mask is not None:
+                weights = tl.where(real_keys(key_mask, batch, key, keys)[None, :], weights, 0)
+            gradient = product(_score_gradient(weights, dweights - mean[:, None], scores, softcap), k_tile, gradient)
+    store_tile(dq, batch, head, start, queries, gradient * scale, SIZE)
+
+
+@triton.jit(do_not_specialize=LENGTHS[:-1])
+def attention_query_tiles(
+    bounds: tl.tensor, ranges: tl.tuple, queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """`key_tiles` the other way round: for each tile of keys, four bounds on the tiles of queries that see it."""
+    batch, start = tl.program_id(0) // tl.cdiv(keys, KEYS), tl.program_id(0) % tl.cdiv(keys, KEYS) * KEYS
+    zeros = tl.zeros([BLOCK], tl.int32)
+    first, whole_first, whole_end, end, whole = zeros + queries, zeros + queries, zeros, zeros, zeros
+    for offset in range(0, queries, BLOCK):
+        query = offset + tl.arange(0, BLOCK)
+        lo, hi = key_range(ranges, batch, query, queries, keys, behind, ahead)
+        some = (query < queries) & (tl.maximum(lo, start) < tl.minimum(hi, start + KEYS))
+        every = some & (lo <= start) & (hi >= start + KEYS)
+        first, end = tl.where(some, tl.minimum(first, query), first), tl.where(some, query + 1, end)
+        whole_first = tl.where(every, tl.minimum(whole_first, query), whole_first)
+        whole_end = tl.where(every, query + 1, whole_end)
+        whole += every.to(tl.int32)
+    unbroken = tl.sum(whole) == tl.max(whole_end) - tl.min(whole_first)
+    first_tile = tl.min(first) // QUERIES
+    end_tile = tl.maximum(tl.cdiv(tl.max(end), QUERIES), first_tile)
+    whole_first_tile = tl.where(unbroken, tl.cdiv(tl.min(whole_first), QUERIES), end_tile)
+    mine = bounds + tl.program_id(0) * 4
+    tl.store(mine, first_tile)
+    tl.store(mine + 1, whole_first_tile)
+    tl.store(mine + 2, tl.maximum(tl.max(whole_end) // QUERIES, whole_first_tile))
+    tl.store(mine + 3, end_tile)
+
+
+@triton.jit(do_not_specialize=LENGTHS)
+def attention_dkv(
+    dk: tl.tuple, dv: tl.tuple, statistics: tl.tensor, bounds: tl.tensor, dout: tl.tuple,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, ranges: tl.tuple, key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SHARE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+) -> None:
+    """Sums over `SHARE` query heads of one group. Scores are transposed here, so that keys run down the rows."""
+    tiles, aligned = tl.cdiv(keys, KEYS), tl.cdiv(queries, ALIGNMENT) * ALIGNMENT
+    row, rank = place(rows, tiles, (HEADS_TOGETHER + SHARE - 1) // SHARE)
+    batch, part, start = row // (HEADS // SHARE), row % (HEADS // SHARE), rank * KEYS
+    key = start + tl.arange(0, KEYS)
+    k_tile = load_tile(k, batch, part * SHARE // GROUP, start, keys, KEYS, SIZE, PADDED)
+    if dk is not None:
+        v_tile = load_tile(v, batch, part * SHARE // GROUP, start, keys, KEYS, SIZE, PADDED)
+    mine = bounds + (batch * tiles + rank) * 4
+    first, whole_first, whole_end, end = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
+
+    k_gradient, v_gradient = tl.zeros([KEYS, PADDED], tl.float32), tl.zeros([KEYS, PADDED], tl.float32)
+    for phase in tl.static_range(LOOPS):
+        if LOOPS == 1:
+            steps = end - first
+        elif phase == 0:
+            steps = whole_end - whole_first
+        else:
+            steps = end - first - (whole_end - whole_first)
+        for turn in range(steps * SHARE):
+            step, head = turn // SHARE, part * SHARE + turn % SHARE
+            if LOOPS == 1:
+                tile = first + step
+            elif phase == 0:
+                tile = whole_first + step
+            else:
+                tile = first + step + tl.where(first + step < whole_first, 0, whole_end - whole_first)
+            query = tile * QUERIES + tl.arange(0, QUERIES)
+            q_tile = load_tile(q, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
+            upstream = load_tile(dout, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
+            theirs = statistics + (batch * HEADS + head).to(tl.int64) * 2 * aligned + query
+            log_total = tl.load(theirs)
+            scores, factor = scores_of(k_tile, q_tile, scale, softcap)
+            if dk is not None:
+                mean = tl.load(theirs + aligned)
+                dweights = product(v_tile, tl.trans(upstream), None)
+            weights = exp2(scores * factor - log_total[None, :])
+            if LOOPS == 1:
+                if (tile < whole_first) | (tile >= whole_end):
+                    lo, hi = key_range(ranges, batch, query[None, :], queries, keys, behind, ahead)
+                    weights = tl.where((key[:, None] >= lo) & (key[:, None] < hi), weights, 0)
+            elif phase == 1:
+                lo, hi = key_range(ranges, batch, query[None, :], queries, keys, behind, ahead)
+                weights = tl.where((key[:, None] >= lo) & (key[:, None] < hi), weights, 0)
+            if dv is not None:
+                v_gradient = product(weights, upstream, v_gradient)
+            if dk is not None:
+                k_gradient = product(_score_gradient(weights, dweights - mean[None, :], scores, softcap), q_tile, k_gradient)
+
+    if key_mask is not None:  # keys do not mix, so a masked one can be dropped at the end
+        real = real_keys(key_mask, batch, key, keys)[:, None]
+        k_gradient, v_gradient = tl.where(real, k_gradient, 0), tl.where(real, v_gradient, 0)
+    if dk is not None:
+        store_tile(dk, batch, part, start, keys, k_gradient * scale, SIZE)
+    if dv is not None:
+        store_tile(dv, batch, part, start, keys, v_gradient, SIZE)
+
+
+def _gradients(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple:
+    statistics = lse.new_empty(*q.shape[:2], 2, cdiv(q.shape[2], ALIGNMENT.value) * ALIGNMENT.value)
+    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), statistics
+
+
+@opaque(_gradients)
+def backward(
+    dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, ranges: Tensor | None,
+    key_mask: Tensor | None, scale: float, causal: bool, window: int | None, softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dq, dk, dv and `[B,H,2,Q padded]` statistics: each query's base-2 log-sum-exp, and its `dout . out`."""
+    dq, dk, dv, statistics = _gradients(dout, out, lse, q, k, v)
+    (batch, heads, queries, size), (_, kv_heads, keys, _), device = q.shape, k.shape, q.device
+    lengths = (queries, keys, *band(queries, keys, causal, window))
+    shared = (strided(ranges), strided(key_mask), scale, softcap, *lengths)
+    group = heads // kv_heads
+    sizes = (heads, group, size, padded_head(size))
+
+    tile = attention_tile("dq", q)
+    launch(attention_dq, batch * heads * statistics.shape[3] // tile.queries, device, strided(dq), statistics,
+           tiled(dout, tile.queries, tile), tiled(out, tile.queries, tile), lse, tiled(q, tile.queries, tile),
+           tiled(k, tile.keys, tile), tiled(v, tile.keys, tile), *shared, batch * heads, *sizes, **tile.options)
+
+    tile = attention_tile("dkv", q)
+    tiles = cdiv(keys, tile.keys)
+    bounds = q.new_empty(batch * tiles, 4, dtype=torch.int32)
+    launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths, tile.queries, tile.keys, 1024)
+    # With few key heads a program for each would leave the GPU idle, so each query head then gets its own.
+    spread = group > 1 and batch * kv_heads * tiles < 1.5 * hardware.of(device).processors
+    parts = lse.new_empty(2, batch, heads, keys, size) if spread else (dk, dv)
+    rows = batch * (heads if spread else kv_heads)
+    inputs = [tiled(t, n, tile) for t, n in ((dout, tile.queries), (q, tile.queries), (k, tile.keys), (v, tile.keys))]
+    for k_part, v_part in ((parts[0], None), (None, parts[1])) if tile.apart else ((parts[0], parts[1]),):
+        launch(attention_dkv, rows * tiles, device, strided(k_part), strided(v_part), statistics, bounds, *inputs,
+               *shared, rows, *sizes, 1 if spread else group, **tile.options)
+    if spread:
+        for gradient, part in zip((dk, dv), parts, strict=True):
+            gradient.copy_(part.unflatten(1, (kv_heads, group)).sum(2))
+    return dq, dk, dv, statistics

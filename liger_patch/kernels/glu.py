@@ -1,0 +1,73 @@
+"""`activation(gate) * up`, for the gated MLPs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch.kernels.launcher import opaque
+from liger_patch.kernels.math import exp, sigmoid
+from liger_patch.kernels.rows import at, element_tile, empty_rows_like, launch_elementwise
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The activation and its slope. Each is `x * share(x)`, with a share between 0 and 1."""
+    if ACTIVATION == "silu":
+        share = sigmoid(x)
+        dshare = share * (1 - share)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        share = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        dshare = share * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    else:
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        dshare = 0.3989422804014327 * exp(-0.5 * x * x)
+    return x * share, share + x * dshare
+
+
+@triton.jit(do_not_specialize=["count"])
+def glu_forward(
+    out: tl.tuple, gate: tl.tuple, up: tl.tuple, count: tl.tensor, width: tl.tensor,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    rows, columns, inside = element_tile(count, width, ROWS, BLOCK)
+    gates = tl.load(at(gate, rows, columns), inside).to(tl.float32)
+    ups = tl.load(at(up, rows, columns), inside).to(tl.float32)
+    activated, _ = _activate(gates, ACTIVATION)
+    tl.store(at(out, rows, columns), activated * ups, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def glu_backward(
+    dgate: tl.tuple, dup: tl.tuple, dy: tl.tuple, gate: tl.tuple, up: tl.tuple, count: tl.tensor, width: tl.tensor,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    rows, columns, inside = element_tile(count, width, ROWS, BLOCK)
+    gates = tl.load(at(gate, rows, columns), inside).to(tl.float32)
+    ups = tl.load(at(up, rows, columns), inside).to(tl.float32)
+    upstream = tl.load(at(dy, rows, columns), inside).to(tl.float32)
+    activated, slope = _activate(gates, ACTIVATION)
+    tl.store(at(dgate, rows, columns), upstream * ups * slope, inside)
+    tl.store(at(dup, rows, columns), upstream * activated, inside)
+
+
+def _output(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return empty_rows_like(gate, gate.dtype if gate.dtype == up.dtype else torch.float32)
+
+
+@opaque(_output)
+def forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    out = _output(gate, up, activation)
+    launch_elementwise(glu_forward, "glu", (out, gate, up), activation)
+    return out
+
+
+def _gradients(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    return empty_rows_like(gate), empty_rows_like(gate, up.dtype)
+
+
+@opaque(_gradients)
+def backward(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    gradients = _gradients(dy, gate, up, activation)
+    launch_elementwise(glu_backward, "glu_backward", (*gradients, dy, gate, up), activation)
+    return gradients

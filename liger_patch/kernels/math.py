@@ -1,0 +1,63 @@
+"""Device functions that more than one kernel uses."""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+# Where a running maximum starts. It is finite, so that a stretch of -inf gives exp(-inf), not exp(NaN).
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """One PTX instruction on fp32 values. NVIDIA only."""
+    return tl.inline_asm_elementwise(INSTRUCTION + " $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    if is_cuda():  # noqa: SIM108 (Triton compiles both arms of a conditional expression)
+        y = approximate("ex2.approx.ftz.f32", x)
+    else:
+        y = tl.exp2(x)
+    return y
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Unlike tl.exp it flushes denormal results, which saves three instructions of five."""
+    return exp2(x * LOG2E)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    if is_cuda():  # noqa: SIM108
+        y = approximate("rcp.approx.ftz.f32", x)
+    else:
+        y = 1 / x
+    return y
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1 + exp2(x * -LOG2E))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Good to a few units in the last place. Near zero the closed form cancels, so the Taylor series serves there."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835 + s * (-1382 / 155925)))))
+    return tl.where(s < 0.14, series, 1 - 2 * reciprocal(exp2(x * (2 * LOG2E)) + 1))
+
+
+@triton.jit
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    """Good to 11 bits on NVIDIA, in one instruction: enough for scores that torch would round to 16-bit floats."""
+    if is_cuda():  # noqa: SIM108
+        y = approximate("tanh.approx.f32", x)
+    else:
+        y = tanh(x)
+    return y

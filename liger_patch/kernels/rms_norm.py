@@ -1,0 +1,97 @@
+"""RMSNorm over the last dimension."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch import hardware
+from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.rows import at, empty_rows_like, matrices
+from liger_patch.kernels.tiles import row_tile
+
+
+@triton.jit
+def _gain(weight: tl.tuple, columns: tl.tensor, width: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    gain = tl.load(weight[0] + columns.to(tl.int64) * weight[1], columns < width, other=0)
+    return (gain.to(tl.float32) + offset)[None, :]
+
+
+@triton.jit(do_not_specialize=["count"])
+def rms_norm_forward(
+    out: tl.tuple, x: tl.tuple, weight: tl.tuple, count: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    inside = (rows < count)[:, None] & (columns < width)[None, :]
+    values = tl.load(at(x, rows, columns), inside, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None]
+    if weight is not None:
+        if CAST_FIRST:
+            values = values.to(x[0].dtype.element_ty).to(tl.float32)
+        values *= _gain(weight, columns, width, offset)
+    tl.store(at(out, rows, columns), values, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rms_norm_backward(
+    dx: tl.tuple, dy: tl.tuple, x: tl.tuple, weight: tl.tuple, partial_dweight: tl.tensor,
+    count: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    gain = 1.0
+    if weight is not None:
+        gain = _gain(weight, columns, width, offset)
+    dweight = tl.zeros([ROWS, BLOCK], tl.float32)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+        inside = (rows < count)[:, None] & (columns < width)[None, :]
+        values = tl.load(at(x, rows, columns), inside, other=0).to(tl.float32)
+        upstream = tl.load(at(dy, rows, columns), inside, other=0).to(tl.float32)
+        # The scale is rebuilt, not saved: the row is in registers anyway. Rows past the end must not give 0 * inf.
+        scale = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1) / width + eps), 0)[:, None]
+        normed, dnormed = values * scale, upstream * gain
+        along_row = tl.sum(dnormed * normed, 1)[:, None] / width
+        tl.store(at(dx, rows, columns), (dnormed - normed * along_row) * scale, inside)
+        if partial_dweight is not None:
+            if CAST_FIRST:
+                normed = normed.to(x[0].dtype.element_ty).to(tl.float32)
+            dweight += upstream * normed
+    if partial_dweight is not None:
+        tl.store(partial_dweight + tl.program_id(0) * width + columns, tl.sum(dweight, 0), columns < width)
+
+
+def _output(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool) -> Tensor:
+    promoted = cast_first and weight is not None and weight.dtype != x.dtype
+    return empty_rows_like(x, torch.float32 if promoted else x.dtype)
+
+
+@opaque(_output)
+def forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool) -> Tensor:
+    out, width = _output(x, weight, eps, offset, cast_first), x.shape[-1]
+    count, tile = x.numel() // width, row_tile("rms_norm", width, x.device)
+    launch(rms_norm_forward, cdiv(count, tile.rows), x.device, *matrices(out, x), strided(weight), count, width, eps,
+           offset, cast_first, **tile.options)
+    return out
+
+
+def _gradients(dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, *_: object) -> tuple[Tensor, Tensor]:
+    return empty_rows_like(x), x.new_empty(x.shape[-1] if train_weight else 0, dtype=torch.float32)
+
+
+PER_SM, STAGES = 4, 1
+
+
+@opaque(_gradients)
+def backward(
+    dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, eps: float, offset: float, cast_first: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and, in fp32, of the weight. Each program sums its own rows, so the order is fixed."""
+    dx, width = empty_rows_like(x), x.shape[-1]
+    count, tile = x.numel() // width, row_tile("rms_norm_backward", width, x.device)
+    programs = min(cdiv(count, tile.rows), PER_SM * hardware.of(x.device).processors)
+    partial = x.new_empty((programs, width) if train_weight else 0, dtype=torch.float32)
+    launch(rms_norm_backward, programs, x.device, *matrices(dx, dy, x), strided(weight),
+           partial if train_weight else None, count, width, eps, offset, cast_first, STAGES=STAGES, **tile.options)
+    return dx, partial.sum(0) if train_weight else partial

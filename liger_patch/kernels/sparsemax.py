@@ -1,0 +1,161 @@
+"""Sparsemax without a sort.
+
+The threshold starts at max - 1 and becomes (the sum of the entries above it - 1) / their count, until that count
+stops falling. This is Newton's method on a convex, piecewise linear function: it rises and ends exactly.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch.kernels.launcher import cdiv, launch, opaque
+from liger_patch.kernels.rows import along, group_tile, in_group
+from liger_patch.kernels.tiles import ROW_RULES, row_tile
+
+
+@triton.jit
+def _load(x: tl.tuple, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.load(in_group(x, group, rows, columns), inside, other=-float("inf")).to(tl.float32)
+    return tl.where(values == values, values, float("inf"))  # so that a NaN reaches the maximum
+
+
+@triton.jit
+def _shift(values: tl.tensor) -> tl.tensor:
+    top = tl.max(values, 1)[:, None]
+    return tl.where(top == -float("inf"), 0, top)
+
+
+@triton.jit
+def _above(z: tl.tensor, threshold: tl.tensor) -> tl.tuple:
+    """The sum and the count of each row's entries above its threshold."""
+    kept = z > threshold
+    return tl.sum(tl.where(kept, z, 0), 1)[:, None], tl.sum(kept.to(tl.int32), 1)[:, None]
+
+
+@triton.jit
+def _raised(threshold: tl.tensor, total: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.maximum(threshold, tl.div_rn(total - 1, tl.maximum(size, 1).to(tl.float32)))
+
+
+@triton.jit
+def _solve(z: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    size = tl.full(threshold.shape, 2**31 - 1, tl.int32)
+    falling = 1
+    while falling > 0:
+        total, new_size = _above(z, threshold)
+        threshold = _raised(threshold, total, new_size)
+        falling = tl.max((new_size < size).to(tl.int32))
+        size = new_size
+    return threshold
+
+
+@triton.jit
+def _project(z: tl.tensor, threshold: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return tl.where(shift == float("inf"), float("nan"), tl.maximum(z - threshold, 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def sparsemax_forward(
+    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    FOLD: tl.constexpr,
+) -> None:
+    group, rows = group_tile(tl.program_id(0), count, ROWS)
+    columns = tl.arange(0, BLOCK)
+    inside = (rows < count)[:, None] & (columns < width)[None, :]
+    values = _load(x, group, rows, columns, inside)
+    threshold = tl.full([ROWS, 1], -1, tl.float32)
+    if FOLD > 1:
+        # Any part of a row has a threshold no higher than the whole row's, and its local maxima usually have the same.
+        peaks = tl.max(tl.reshape(values, [ROWS, FOLD, BLOCK // FOLD]), 1)
+        shift = _shift(peaks)
+        threshold = _solve(peaks - shift, threshold)
+    else:
+        shift = _shift(values)
+    z = values - shift
+    tl.store(in_group(out, group, rows, columns), _project(z, _solve(z, threshold), shift), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sparsemax_wide_forward(
+    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    group, rows = group_tile(tl.program_id(0), count, ROWS)
+    real = (rows < count)[:, None]
+    peaks = tl.full([ROWS, BLOCK], -float("inf"), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, _load(x, group, rows, columns, real & (columns < width)[None, :]))
+    shift = _shift(peaks)
+    threshold = _solve(peaks - shift, tl.full([ROWS, 1], -1, tl.float32))
+    _, size = _above(peaks - shift, threshold)
+    # Each pass writes the result for the threshold so far, and checks it. Where no two entries of the support share
+    # a column of `peaks`, the first pass is the last.
+    moving = 1
+    while moving > 0:
+        totals, sizes = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.int32)
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            inside = real & (columns < width)[None, :]
+            z = _load(x, group, rows, columns, inside) - shift
+            tl.store(in_group(out, group, rows, columns), _project(z, threshold, shift), inside)
+            totals += tl.where(z > threshold, z, 0)
+            sizes += (z > threshold).to(tl.int32)
+        new_size = tl.sum(sizes, 1)[:, None]
+        moving = tl.max((new_size != size).to(tl.int32))
+        threshold, size = _raised(threshold, tl.sum(totals, 1)[:, None], new_size), new_size
+
+
+@triton.jit
+def _on_support(dy: tl.tuple, y: tl.tuple, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    weights = tl.load(in_group(y, group, rows, columns), inside, other=0).to(tl.float32)
+    upstream = tl.load(in_group(dy, group, rows, columns), inside, other=0).to(tl.float32)
+    return tl.where(weights != 0, upstream + 0 * weights, 0), weights != 0  # the product carries a NaN row along
+
+
+@triton.jit(do_not_specialize=["count"])
+def sparsemax_backward(
+    dx: tl.tuple, dy: tl.tuple, y: tl.tuple, count: tl.tensor, width: tl.tensor,
+    WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """On the support, the incoming gradient less its mean there; zero elsewhere."""
+    group, rows = group_tile(tl.program_id(0), count, ROWS)
+    real, first = (rows < count)[:, None], tl.arange(0, BLOCK)
+    upstream, support = _on_support(dy, y, group, rows, first, real & (first < width)[None, :])
+    totals, sizes = upstream, support.to(tl.int32)
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            values, kept = _on_support(dy, y, group, rows, start + first, real & (start + first < width)[None, :])
+            totals, sizes = totals + values, sizes + kept.to(tl.int32)
+    mean = (tl.sum(totals, 1) / tl.sum(sizes, 1))[:, None]
+    tl.store(in_group(dx, group, rows, first), tl.where(support, upstream - mean, 0), real & (first < width)[None, :])
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            inside = real & (start + first < width)[None, :]
+            values, kept = _on_support(dy, y, group, rows, start + first, inside)
+            tl.store(in_group(dx, group, rows, start + first), tl.where(kept, values - mean, 0), inside)
+
+
+FOLD = 8
+
+
+@opaque(lambda x, dim, dtype: x.new_empty(x.shape, dtype=dtype))
+def forward(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    out, width = x.new_empty(x.shape, dtype=dtype), x.shape[dim]
+    groups, count, views = along(dim, out, x)
+    wide = width > ROW_RULES["sparsemax"].widest
+    tile = row_tile("sparsemax_wide" if wide else "sparsemax", width, x.device)
+    options = tile.options if wide else tile.options | {"FOLD": FOLD if tile.block >= 1024 else 1}
+    launch(sparsemax_wide_forward if wide else sparsemax_forward, groups * cdiv(count, tile.rows), x.device, *views,
+           count, width, **options)
+    return out
+
+
+@opaque(lambda dy, y, dim, dtype: y.new_empty(y.shape, dtype=dtype))
+def backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    dx, width = y.new_empty(y.shape, dtype=dtype), y.shape[dim]
+    groups, count, views = along(dim, dx, dy, y)
+    wide = width > ROW_RULES["sparsemax_backward"].widest
+    tile = row_tile("sparsemax_wide" if wide else "sparsemax_backward", width, y.device)
+    launch(sparsemax_backward, groups * cdiv(count, tile.rows), y.device, *views, count, width, wide, **tile.options)
+    return dx

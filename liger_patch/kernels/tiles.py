@@ -1,0 +1,111 @@
+"""How much work one program takes. `benchmarks/tune.py` times the candidates for these tables."""
+
+from typing import NamedTuple
+
+import torch
+
+from liger_patch import hardware
+from liger_patch.kernels.launcher import power_of_two
+
+
+class RowRule(NamedTuple):
+    elements: int  # narrow rows share a program until it holds this many
+    per_thread: int
+    widest: int  # the most columns that a program holds at once
+
+
+ROW_RULES = {
+    "rms_norm": RowRule(2048, 16, 32768),
+    "rms_norm_backward": RowRule(4096, 16, 32768),
+    "glu": RowRule(1024, 8, 1024),
+    "glu_backward": RowRule(1024, 8, 1024),
+    "softplus": RowRule(2048, 16, 2048),
+    "softplus_backward": RowRule(1024, 8, 1024),
+    "softplus_gate_backward": RowRule(2048, 8, 256),
+    "rope": RowRule(1024, 8, 1024),
+    "serving_rope": RowRule(1024, 8, 1024),
+    "mla_rope": RowRule(4096, 16, 4096),
+    "softmax": RowRule(2048, 32, 32768),
+    "softmax_backward": RowRule(2048, 16, 32768),
+    "softmax_wide": RowRule(1, 32, 8192),
+    "sparsemax": RowRule(1024, 32, 32768),
+    "sparsemax_backward": RowRule(2048, 32, 32768),
+    "sparsemax_wide": RowRule(1, 16, 4096),
+    "cross_entropy": RowRule(4096, 16, 16384),
+    "cross_entropy_backward": RowRule(4096, 16, 4096),
+}
+
+
+class RowTile(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "BLOCK": self.block, "num_warps": self.warps}
+
+
+def row_tile(kernel: str, width: int, device: torch.device) -> RowTile:
+    rule, vendor = ROW_RULES[kernel], hardware.of(device).vendor
+    block = min(power_of_two(width), rule.widest)
+    # The interpreter's time follows the number of programs, hardly their size.
+    rows = max(1, rule.elements * (8 if vendor == "cpu" else 1) // block)
+    lanes = 64 if vendor == "amd" else 32
+    return RowTile(rows, block, max(1, min(rows * block // rule.per_thread, 1024) // lanes))
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    apart: bool = False  # dk and dv in separate launches, where the registers cannot hold both
+    loops: int = 1
+    tma: bool = False
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages, "LOOPS": self.loops} | ({"maxnreg": self.registers} if self.registers else {})
+
+
+T = AttentionTile
+# Table -> bytes in one padded head -> kernel -> tile. Only "hopper" was timed; the others are sized to fit.
+ATTENTION_TILES = {
+    "hopper": {
+        128: {"forward": T(128, 64, 4, 3), "dq": T(128, 64, 4, 3), "dkv": T(64, 64, 4, 3), "decode": T(16, 64, 4, 3)},
+        256: {"forward": T(128, 128, 8, 3), "dq": T(128, 64, 8, 3), "dkv": T(64, 128, 8, 3), "decode": T(16, 64, 4, 3)},
+        512: {"forward": T(128, 64, 8, 2), "dq": T(128, 32, 8, 2), "dkv": T(32, 128, 8, 2, True),
+              "decode": T(16, 32, 4, 3)},
+    },
+    "small": {
+        128: {"forward": T(128, 64, 4, 2), "dq": T(64, 64, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 64, 4, 2)},
+        256: {"forward": T(64, 32, 4, 2), "dq": T(64, 32, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 32, 4, 2)},
+        512: {"forward": T(64, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(16, 32, 4, 1), "decode": T(16, 32, 4, 1)},
+    },
+    # fp32 products do not use the matrix units, so their operands sit in registers.
+    "fp32": {
+        256: {"forward": T(32, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(32, 32, 4, 1), "decode": T(16, 32, 4, 1)},
+        1024: {"forward": T(16, 16, 4, 1), "dq": T(16, 16, 4, 1), "dkv": T(16, 16, 4, 1), "decode": T(16, 16, 4, 1)},
+    },
+    "interpreter": {
+        1024: {"forward": T(64, 32, 1, 1), "dq": T(64, 32, 1, 1), "dkv": T(32, 64, 1, 1), "decode": T(16, 32, 1, 1)},
+    },
+}
+
+
+def padded_head(size: int) -> int:
+    return max(16, power_of_two(size))  # a matrix instruction needs 16
+
+
+def attention_tile(kernel: str, q: torch.Tensor) -> AttentionTile:
+    gpu = hardware.of(q.device)
+    if gpu.vendor == "cpu":
+        table = "interpreter"
+    elif q.dtype == torch.float32:
+        table = "fp32"
+    else:
+        table = "hopper" if (gpu.vendor, gpu.arch) == ("nvidia", 90) else "small"
+    head_bytes = padded_head(q.shape[-1]) * q.element_size()
+    return next(row for size, row in ATTENTION_TILES[table].items() if head_bytes <= size)[kernel]

@@ -1,0 +1,184 @@
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_patch import kernels, registry
+from liger_patch.ops import _checks as check
+from liger_patch.ops import _cudnn as cudnn
+from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, present, select
+from liger_patch.reference.attend import visible_keys
+from liger_patch.registry import Implementation
+
+LARGEST_HEAD = 256
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+) -> Tensor:
+    """Attention of q `[B,Hq,Q,D]` over k and v `[B,Hkv,K,D]`. The last query sits at the last key.
+
+    A query sees the keys that every given restriction allows, and gives zeros if there is none:
+    `window`, fewer than this many positions away; `padding_mask` `[B,K]`, nonzero; `document_ids` `[B,K]`, in the same
+    run of equal ids; `key_ranges` `[B,Q,2]`, from the first number up to but not including the second.
+    `sinks` `[Hq]` are logits that take part in the softmax and carry no value.
+    """
+    q, k, v, scale, softcap = checked_operands("attention", q, k, v, scale, window, softcap, sinks)
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if key_ranges is not None:
+        check.tensor("attention", "key_ranges", key_ranges, (batch, queries, 2), check.INTEGERS)
+    if padding_mask is not None:
+        check.tensor("attention", "padding_mask", padding_mask, (batch, keys), (torch.bool, *check.INTEGERS))
+    if document_ids is not None:
+        check.tensor("attention", "document_ids", document_ids, (batch, keys), check.INTEGERS)
+        if queries > keys:
+            raise ValueError(f"attention: document_ids cover {keys} keys, too few to place {queries} queries")
+    window = None if window is not None and window >= max(queries, keys) else window
+    ranged = key_ranges is not None or document_ids is not None or padding_mask is not None
+    traits = present(not_causal=not causal, unequal_lengths=queries != keys, huge_head=q.shape[3] > LARGEST_HEAD)
+    traits += present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
+    if not traits and cudnn.recurs(q, k, v):
+        traits = ("recurring",)
+    masks = {"padding_mask": padding_mask, "document_ids": document_ids, "key_ranges": key_ranges}
+    run = select("attention", traits, q=q, k=k, v=v, sinks=sinks, **masks)
+    key_mask = None if padding_mask is None else padding_mask.bool()
+    key_ranges = _narrowed(key_ranges, document_ids, key_mask, queries, keys) if keys else None
+    return run(q, k, v, scale, bool(causal), window, softcap, sinks, key_ranges, key_mask)
+
+
+def checked_operands(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, float, float | None]:
+    """q, k and v as autocast would cast them, the scale and the softcap."""
+    check.tensor(op, "q", q, ("batch", "heads", "queries", "head size"))
+    check.tensor(op, "k", k, (q.shape[0], "heads", "keys", q.shape[3]))
+    check.tensor(op, "v", v, k.shape)
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(f"{op}: {q.shape[1]} query heads cannot be grouped over {k.shape[1]} key heads; expected a multiple")
+    q, k, v = q.to(autocast_dtype(q)), k.to(autocast_dtype(k)), v.to(autocast_dtype(v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"{op}: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one dtype, or autocast")
+    if sinks is not None:
+        check.tensor(op, "sinks", sinks, q.shape[1:2])
+    check.integer(op, "window", window, least=1)
+    scale = check.positive(op, "scale", scale) or 1 / math.sqrt(max(q.shape[3], 1))
+    return q, k, v, scale, check.positive(op, "softcap", softcap)
+
+
+def _narrowed(
+    ranges: Tensor | None, document_ids: Tensor | None, key_mask: Tensor | None, queries: int, keys: int
+) -> Tensor | None:
+    """int32 `ranges`, cut down to each query's document and to the span of real keys, so that tiles can be skipped."""
+    bounds = []
+    if document_ids is not None:
+        runs = F.pad((document_ids[:, 1:] != document_ids[:, :-1]).cumsum(1), (1, 0))
+        own = runs[:, keys - queries :].contiguous()
+        bounds.append((torch.searchsorted(runs, own), torch.searchsorted(runs, own, right=True)))
+    if key_mask is not None:
+        real = key_mask.to(torch.uint8)
+        bounds.append((real.argmax(1, keepdim=True), keys - real.flip(1).argmax(1, keepdim=True)))
+    if not bounds:
+        return ranges if ranges is None or ranges.dtype == torch.int32 else ranges.clamp(0, keys).int()
+    lo, hi = bounds.pop() if ranges is None else ranges.unbind(2)
+    for first, end in bounds:
+        lo, hi = torch.maximum(lo, first), torch.minimum(hi, end)
+    return torch.stack([lo, hi], 2).clamp(0, keys).int().expand(-1, queries, -1)
+
+
+class _Attention(torch.autograd.Function):
+    """Our kernels and cuDNN save the same tensors, because a checkpoint's replay may get the other of the two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        ranges: Tensor | None,
+        key_mask: Tensor | None,
+        settings: tuple[float, bool, int | None, float | None],
+        use_cudnn: bool,
+    ) -> Tensor:
+        if use_cudnn:
+            out, lse = cudnn.forward(q, k, v, settings[0])
+        else:
+            out, lse = kernels.attention.forward(q, k, v, sinks, ranges, key_mask, *settings)
+        ctx.save_for_backward(out, lse, q, k, v, sinks, ranges, key_mask)
+        ctx.settings, ctx.use_cudnn = settings, use_cudnn
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        first_order_only("attention")
+        out, lse, q, k, v, sinks, ranges, key_mask = ctx.saved_tensors
+        if ctx.use_cudnn:
+            return *cudnn.backward(dout, out, lse, q, k, v, ctx.settings[0]), *[None] * 5
+        if sinks is None and ranges is None and ctx.settings[1:] == (True, None, None):
+            cudnn.count_backward(q, k, v)
+        dq, dk, dv, statistics = kernels.attention.backward(dout, out, lse, q, k, v, ranges, key_mask, *ctx.settings)
+        dsinks = None
+        if ctx.needs_input_grad[3]:
+            weights = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - statistics[:, :, 0])
+            dsinks = -(weights * statistics[:, :, 1]).sum((0, 2)).to(sinks.dtype)
+        return dq, dk, dv, dsinks, None, None, None, None
+
+
+def _flash(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    key_ranges: Tensor | None,
+    key_mask: Tensor | None,
+) -> Tensor:
+    return _Attention.apply(q, k, v, sinks, key_ranges, key_mask, (scale, causal, window, softcap), False)
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, *_: object) -> Tensor:
+    return _Attention.apply(q, k, v, None, None, None, (scale, True, None, None), True)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, *rest: Any) -> Tensor:
+    """Where Triton cannot run, this is as fast and lean as a stock model; the reference forms every score."""
+    key_ranges, key_mask = rest[2:]
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if window is None and key_ranges is None and (not causal or q.shape[2] == k.shape[2]):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+    visible = visible_keys(q, k, causal, window, key_ranges, key_mask)
+    sees = visible.any(-1, keepdim=True)  # not every backend of torch's gives zeros for a row with no key
+    return F.scaled_dot_product_attention(q, k, v, visible | ~sees, scale=scale) * sees
+
+
+_MASKS = ("not_causal", "unequal_lengths", "window", "key_ranges", "key_mask", "recurring")
+define("attention", _flash, (*_MASKS, "softcap", "sinks"))
+registry.register(Implementation("attention", "torch_sdpa", _sdpa, priority=10, handles=(*_MASKS, "huge_head")))
+registry.register(
+    Implementation(
+        "attention", "cudnn", _cudnn, priority=30, hardware={"nvidia": 90}, dtypes=cudnn.DTYPES, needs=("recurring",)
+    )
+)

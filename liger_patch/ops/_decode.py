@@ -1,0 +1,114 @@
+"""Attention for one new token over a cache. No gradients, and no wait for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_patch import kernels
+from liger_patch.ops import _checks as check
+from liger_patch.ops._attention import LARGEST_HEAD, checked_operands
+from liger_patch.ops._dispatch import define, present, select
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    starts: Tensor | None = None,
+    position: Tensor | int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+) -> Tensor:
+    """Attention of q `[B,Hq,1,D]` over the buffers k and v `[B,Hkv,K,D]`.
+
+    Row b sees the keys from `starts[b]` up to but not including `lengths[b]`. The query sits at the last of them, or
+    at `position`, and sees nothing later. `splits` is how many programs share a head; by default enough to fill the GPU.
+    """
+    return _decode("decode_attention", q, k, v, lengths, starts, position, scale, window, softcap, sinks, splits)
+
+
+def decode_attention_partials(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    starts: Tensor | None = None,
+    position: Tensor | int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The first half of `decode_attention`: each split's fp32 output `[B,Hq,splits,D]` and log-sum-exp `[B,Hq,splits]`.
+
+    An empty split gives zeros and -inf. The sinks are counted in the first split alone.
+    """
+    op = "decode_attention_partials"
+    return _decode(op, q, k, v, lengths, starts, position, scale, window, softcap, sinks, splits)
+
+
+def merge_attention(outputs: Tensor, lse: Tensor) -> Tensor:
+    """Attention over the union of disjoint sets of keys, `[B,H,1,D]`, from each set's output and log-sum-exp."""
+    op, wide = "merge_attention", (torch.float32, torch.float64)
+    check.tensor(op, "outputs", outputs, ("batch", "heads", "splits", "head size"), wide)
+    check.tensor(op, "lse", lse, outputs.shape[:3], (outputs.dtype,))
+    check.no_gradient(op, outputs=outputs, lse=lse)
+    return select(op, present(huge_head=outputs.shape[3] > LARGEST_HEAD), outputs=outputs, lse=lse)(outputs, lse)
+
+
+def _decode(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    starts: Tensor | None,
+    position: Tensor | int | None,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    splits: int | None,
+) -> Any:
+    q, k, v, scale, softcap = checked_operands(op, q, k, v, scale, window, softcap, sinks)
+    if q.shape[2] != 1:
+        raise ValueError(f"{op}: q holds {q.shape[2]} queries; expected 1")
+    check.no_gradient(op, q=q, k=k, v=v, sinks=sinks)
+    check.integer(op, "splits", splits, least=1)
+    per_row = {"lengths": lengths, "starts": starts, "position": position if isinstance(position, Tensor) else None}
+    for name, values in per_row.items():
+        if values is not None:
+            check.tensor(op, name, values, q.shape[:1], check.INTEGERS)
+    if position is not None and not isinstance(position, Tensor):
+        check.integer(op, "position", position)
+        if not 0 <= position < k.shape[2]:
+            raise check.OutOfRange(f"{op}: position is {position}; expected 0 to {k.shape[2] - 1}")
+    ranged = lengths is not None or starts is not None or position is not None
+    traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=q.shape[3] > LARGEST_HEAD)
+    run = select(op, traits, q=q, k=k, v=v, sinks=sinks, **per_row)
+    return run(q, k, v, scale, starts, lengths, position, window, softcap, sinks, splits)
+
+
+def _on_kernel(launcher: str) -> Callable[..., Any]:
+    def run(q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Any:
+        starts, lengths, position, window, softcap, sinks, splits = rest
+        positions = (position, None) if isinstance(position, Tensor) else (None, position)
+        arguments = (q, k, v, splits, sinks, starts, lengths, *positions, scale, window, softcap)
+        return getattr(kernels.attention, launcher)(*arguments)
+
+    return run
+
+
+_TRAITS = ("window", "softcap", "sinks", "key_ranges")
+define("decode_attention", _on_kernel("attend_one"), _TRAITS)
+define("decode_attention_partials", _on_kernel("partials"), _TRAITS)
+define("merge_attention", lambda *args: kernels.attention.merge(*args))

@@ -1,0 +1,30 @@
+"""Every op in plain torch: the specification, the fallback and, given fp64, the tests' oracle.
+
+Arguments arrive checked, with defaults filled in and autocast's casts made by `liger_patch.ops`.
+"""
+
+from liger_patch.reference.activations import geglu, softmax, softplus, softplus2, softplus_gate, sparsemax, swiglu
+from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
+from liger_patch.reference.loss import cross_entropy, linear_cross_entropy
+from liger_patch.reference.norm import rms_norm
+from liger_patch.reference.rotary import mla_rope_fp8, rope, rope_cached
+
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "decode_attention",
+    "decode_attention_partials",
+    "geglu",
+    "linear_cross_entropy",
+    "merge_attention",
+    "mla_rope_fp8",
+    "rms_norm",
+    "rope",
+    "rope_cached",
+    "softmax",
+    "softplus",
+    "softplus2",
+    "softplus_gate",
+    "sparsemax",
+    "swiglu",
+]

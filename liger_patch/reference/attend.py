@@ -1,0 +1,115 @@
+import math
+
+import torch
+from torch import Tensor
+
+from liger_patch.reference.precision import widened
+
+
+def visible_keys(
+    q: Tensor, k: Tensor, causal: bool, window: int | None, key_ranges: Tensor | None, key_mask: Tensor | None
+) -> Tensor:
+    """Bool `[1 or B,1,Q,K]`: which keys each query sees. The last query sits at the last key."""
+    keys = torch.arange(k.shape[2], device=q.device)
+    distance = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)[None, None, :, None] - keys
+    visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+    if window is not None:
+        visible = visible & (distance.abs() < window)
+    if key_ranges is not None:
+        visible = visible & (keys >= key_ranges[:, None, :, :1]) & (keys < key_ranges[:, None, :, 1:])
+    if key_mask is not None:
+        visible = visible & key_mask[:, None, None, :]
+    return visible
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    key_mask: Tensor | None = None,
+) -> Tensor:
+    visible = visible_keys(q, k, causal, window, key_ranges, key_mask)
+    return _mix(_weights(_scores(q, k, scale, softcap), visible, sinks), v)
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    starts: Tensor | None = None,
+    lengths: Tensor | None = None,
+    position: Tensor | int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+) -> Tensor:
+    ranges = torch.stack(_decode_range(k, starts, lengths, position, window), -1)[:, None]
+    return attention(q, k, v, scale, False, None, softcap, sinks, ranges)
+
+
+def decode_attention_partials(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    starts: Tensor | None = None,
+    lengths: Tensor | None = None,
+    position: Tensor | int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each row's visible keys are cut into `splits` runs of one length, a multiple of 64. Sinks join the first."""
+    splits = splits or 1
+    first, end = (bound[:, None, None, None] for bound in _decode_range(k, starts, lengths, position, window))
+    run = 64 * (-((first - end) // (64 * splits))).clamp(min=1)
+    keys, split = torch.arange(k.shape[2], device=q.device), torch.arange(splits, device=q.device)[:, None]
+    visible = (keys < end) & ((keys - first) // run == split)
+    scores = widened(_scores(q, k, scale, softcap)).masked_fill(~visible, -math.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse[..., 0] = torch.logaddexp(lse[..., 0], sinks.to(lse.dtype))
+    return widened(_mix((scores - lse[..., None]).exp().where(visible, 0), v)), lse
+
+
+def merge_attention(outputs: Tensor, lse: Tensor) -> Tensor:
+    weighted = lse.softmax(-1)[..., None] * outputs
+    return weighted.where(lse[..., None] != -math.inf, 0).sum(-2, keepdim=True)
+
+
+def _decode_range(
+    k: Tensor, starts: Tensor | None, lengths: Tensor | None, position: Tensor | int | None, window: int | None
+) -> tuple[Tensor, Tensor]:
+    zeros = torch.zeros(k.shape[0], dtype=torch.int64, device=k.device)
+    first = zeros if starts is None else starts.long().clamp(min=0)
+    end = zeros + k.shape[2] if lengths is None else lengths.long().clamp(max=k.shape[2])
+    after = end if position is None else zeros + position + 1
+    return first if window is None else torch.maximum(first, after - window), torch.minimum(end, after)
+
+
+def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * scale
+    return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+
+
+def _weights(scores: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    keys = scores.shape[-1]
+    # A finite fill keeps a row with no key free of NaN; its weights are zeroed afterwards.
+    scores = widened(scores)
+    scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., :keys] * visible
+
+
+def _mix(weights: Tensor, v: Tensor) -> Tensor:
+    return weights.to(v.dtype) @ v.repeat_interleave(weights.shape[1] // v.shape[1], 1)

@@ -1,0 +1,1 @@
+"""Support for running and judging the kernels where there is no GPU."""

@@ -1,0 +1,92 @@
+"""Every kernel compiles for GPUs that are not here, with the tiles that each would get, and fits in them."""
+
+import contextlib
+
+import pytest
+import torch
+
+from liger_patch import ops
+from liger_patch.kernels import launcher
+from liger_patch.testing import targets
+from tests import calls
+from tests.ops import test_attention, test_serving_rope
+from tests.support import BF16, FP16, FP32, ON_GPU, randint, randn, tensor
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
+each_target = pytest.mark.parametrize("target", targets.TARGETS)
+
+
+@contextlib.contextmanager
+def compiling(target):
+    """Launches are compiled and not run. Yields the distinct kernels."""
+    kernels = {}
+
+    def compile_instead(kernel, grid, device, *args, **options):
+        compiled = targets.compile_for(target, kernel, *args, **options)
+        kernels[compiled.hash] = compiled
+
+    with targets.pretending(target), pytest.MonkeyPatch.context() as patches:
+        patches.setattr(launcher, "_run", compile_instead)
+        yield kernels.values()
+    assert kernels
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= targets.TARGETS[target].shared_memory, kernel.name
+
+
+@each_target
+@pytest.mark.parametrize("op", calls.ARGUMENTS)
+def test_each_op_compiles_once_for_all_lengths(op, target):
+    if (op, target) == ("mla_rope_fp8", "sm_80"):
+        pytest.skip("it has no FP8")
+    with compiling(target) as kernels:
+        calls.run(op, 300, BF16)
+        count = len(kernels)
+        for length in (2, 32, 301):
+            calls.run(op, length, BF16)
+        assert len(kernels) == count
+    if target == "sm_90":
+        for kernel in kernels:
+            usage = targets.usage(kernel)
+            assert usage.spilled_bytes == 0, kernel.name
+            assert usage.wide_loads or kernel.name in ("attention_query_tiles", "decode_merge"), kernel.name
+
+
+@each_target
+@pytest.mark.parametrize(("size", "dtype"), [(64, FP16), (96, BF16), (256, BF16), (64, FP32), (256, FP32)])
+def test_attention_with_every_option_fits(size, dtype, target):
+    q, k, v = test_attention.inputs(size=size, dtype=dtype)
+    options = {"softcap": 5.0, "sinks": randn(4), "window": 9}
+    with compiling(target) as kernels:
+        calls.both_passes(ops.attention, q, k, v, padding_mask=test_attention.padding((0, 5), (3, 9)), **options)
+        with torch.no_grad():
+            ops.decode_attention(q[:, :, :1], k, v, starts=tensor([0, 1]), lengths=tensor([5, 9]), position=7, **options)
+    if dtype != FP32:
+        matrix = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}.get(target, "mma.sync")
+        forward = next(iter(kernels)).asm
+        assert matrix in forward["amdgcn" if target == "gfx942" else "ptx"]
+
+
+@each_target
+def test_the_widest_rows_fit(target):
+    with compiling(target):
+        for op in (ops.softmax, ops.sparsemax):
+            for width in (32768, 131072):
+                calls.both_passes(op, randn(2, width, dtype=BF16))
+        for width in (4096, 32768):
+            calls.both_passes(ops.rms_norm, randn(2, width, dtype=BF16), randn(width, dtype=BF16))
+        options = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4}
+        calls.both_passes(ops.cross_entropy, randn(2, 128256, dtype=BF16), randint(9, 2), **options)
+        calls.both_passes(ops.linear_cross_entropy, randn(2, 8, dtype=BF16), randn(128256, 8, dtype=BF16), randint(9, 2))
+
+
+@each_target
+def test_the_rotary_variants_compile(target):
+    q, k, positions, table = test_serving_rope.inputs(size=80, rotary=20, dtype=BF16)
+    cache = torch.zeros(2, 2, 4, 2, 80, dtype=BF16 if target == "sm_80" else test_serving_rope.FP8)
+    options = {"interleaved": True, "errors": tensor([0], torch.int32)}
+    with compiling(target):
+        calls.both_passes(ops.rope, randn(1, 3, 5, 80), randn(1, 1, 5, 80), table[None, :5], table[None, :5], interleaved=True)
+        written = {"v": k, "k_cache": cache[0], "v_cache": cache[1], "slots": positions, "k_scale": tensor(2.0)}
+        ops.rope_cached(q, k, positions, table, offsets=positions, **written, **options)
+        if target != "sm_80":
+            ops.mla_rope_fp8(*test_serving_rope.mla_inputs(()), dependent_launch=True, **options)
