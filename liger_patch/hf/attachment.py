@@ -1,0 +1,105 @@
+"""How a replacement gets onto one module, and off it again.
+
+The module's class becomes a subclass of the same name. Unlike a `forward` set on the instance, that survives
+deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can be pickled.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from liger_patch.hf.rebinding import callees
+
+# A function from the stock class and some settings to the subclass's members, followed by those settings.
+Recipe = tuple[Callable[..., dict[str, Any]], *tuple[Hashable, ...]]
+
+
+def attach(module: nn.Module, recipe: Recipe) -> None:
+    _set_class(module, _subclass(stock_class(type(module)), recipe))
+
+
+def detach(module: nn.Module) -> None:
+    if is_attached(module):
+        _set_class(module, stock_class(type(module)))
+
+
+def is_attached(module: nn.Module) -> bool:
+    return hasattr(type(module), "_liger_recipe")
+
+
+def stock_class(cls: Any) -> Any:
+    if "_liger_recipe" in vars(cls):
+        return cls.__base__
+    if hasattr(cls, "_liger_recipe"):  # FSDP, for one, puts a class of its own on top of ours
+        return type(cls.__name__, tuple(map(stock_class, cls.__bases__)), dict(vars(cls)))
+    return cls
+
+
+def obstacle(module: nn.Module, expected: Any) -> str | None:
+    """Why `module` cannot be taken for a plain instance of the class `expected`, or None if it can."""
+    cls = stock_class(type(module))
+    if not issubclass(cls, expected):
+        return f"it is a {cls.__name__}"
+    for name in ("forward", "_norm"):
+        if getattr(cls, name, None) is not getattr(expected, name, None):
+            return f"{cls.__name__} has its own {name}"
+    return None if reaches_class_forward(module) else "its forward was replaced on the instance"
+
+
+def reaches_class_forward(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward`. accelerate wraps it on the instance, in two ways."""
+    own = module.__dict__.get("_old_forward") or module.__dict__.get("forward")
+    if own is None or getattr(own, "__func__", None) is type(module).forward:
+        return True
+    return hasattr(getattr(module.__dict__.get("_original_forward"), "__func__", None), "_liger_reads_options")
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
+    return not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _set_class(module: nn.Module, cls: Any) -> None:
+    old_forward = type(module).forward
+    module.__class__ = cls
+    for name in ("forward", "_old_forward"):  # bound methods that accelerate's hooks keep, or leave behind
+        if getattr(vars(module).get(name), "__func__", None) is old_forward:
+            vars(module)[name] = types.MethodType(cls.forward, module)
+
+
+def _subclass(stock: Any, recipe: Recipe) -> Any:
+    return _cached_subclass(stock, recipe, (stock.forward, *callees(stock.forward).values()))
+
+
+@functools.cache
+def _cached_subclass(stock: Any, recipe: Recipe, code_it_was_made_from: Hashable) -> Any:
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        detach(self)  # `type(model)(config)` is a second model, and so a stock one
+        type(self).__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (stock, recipe), self.__getstate__()
+
+    build, *settings = recipe
+    members = build(stock, *settings) | {"__init__": functools.wraps(stock.__init__)(__init__)}
+    members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe}
+    # transformers finds classes by name: in saved configs, device maps and its record of outputs.
+    return type(stock.__name__, (stock,), members | {"__module__": stock.__module__, "__qualname__": stock.__qualname__})
+
+
+def _blank(stock: Any, recipe: Recipe) -> nn.Module:
+    return object.__new__(_subclass(stock, recipe))

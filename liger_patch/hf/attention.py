@@ -1,0 +1,94 @@
+"""The attention module: its own `forward`, with our rotary embedding, attention function and softmax bound in."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from liger_patch import ops
+from liger_patch.hf import keyless, masks
+from liger_patch.hf.rebinding import rebind
+from liger_patch.log import warn_once
+
+
+def attention_members(stock: Any, rope: bool, attention: bool, normalizer: str | None) -> dict[str, Any]:
+    """`normalizer` is the op that takes the place of eager attention's softmax, if one does."""
+    scope, names = inspect.unwrap(stock.forward).__globals__, {}
+    if rope:
+        names["apply_rotary_pos_emb"] = ops.rope
+    if normalizer:
+        functional = SimpleNamespace(**vars(nn.functional) | {"softmax": getattr(ops, normalizer)})
+        with_ours = SimpleNamespace(**vars(nn) | {"functional": functional})
+        names["eager_attention_forward"] = rebind(scope["eager_attention_forward"], {"nn": with_ours})
+    if attention:
+        names["ALL_ATTENTION_FUNCTIONS"] = _AlwaysOurs(scope["ALL_ATTENTION_FUNCTIONS"], normalizer == "sparsemax")
+    return {"forward": rebind(stock.forward, names), "_liger_compact": attention}
+
+
+class _AlwaysOurs(AttentionInterface):
+    """Answers with our function, whichever implementation the model was loaded with."""
+
+    def __init__(self, stock: Any, sparse: bool) -> None:
+        super().__init__()
+        self.stock, self.sparse = stock, sparse
+
+    def get_interface(self, name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_attend, self.stock.get_interface(name, eager), eager, self.sparse)
+
+
+def _attend(
+    loaded: Callable[..., Any],
+    eager: Callable[..., Any],
+    sparse: bool,
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    **call: Any,
+) -> tuple[Tensor, Tensor | None]:
+    mask, compact = attention_mask, masks.is_compact(attention_mask)
+    blind = call.pop(keyless.KEYWORD, None)
+    needs_scores = sparse or call.get("output_attentions", module.config.output_attentions)
+    if compact and not needs_scores and not call.get("dropout"):
+        out = _on_kernel(q, k, v, mask, call.get("scaling"), call.get("softcap")).transpose(1, 2)
+        if blind is not None:
+            out = blind.mend(out, mask, q, k.shape[2], lambda some, closed: eager(module, some, k, v, closed, **call))
+        return out, None
+    if not needs_scores:
+        warn_once(f"attention takes a slower path for {'dropout' if compact else 'a mask that is not key ranges'}")
+    if not (loaded is eager or loaded is sdpa_attention_forward or (isinstance(mask, Tensor) and mask.dim() == 4)):
+        if sparse:
+            raise ValueError("attention_normalizer='sparsemax' cannot read this mask; load the model with 'sdpa'")
+        return loaded(module, q, k, v, mask, **call)
+    # SDPA has no softcap, and drops one without a word.
+    if needs_scores or call.get("softcap") is not None or loaded is eager:
+        causal = loaded is not eager and call.get("is_causal", module.is_causal)
+        return eager(module, q, k, v, _additive(mask, q, k.shape[2], causal), **call)
+    if compact:
+        mask = None if mask.shape[3] == 0 and q.shape[2] == k.shape[2] else masks.to_dense(mask, k.shape[2])
+    return sdpa_attention_forward(module, q, k, v, mask, **call)
+
+
+def _additive(mask: Tensor | None, q: Tensor, keys: int, causal: bool) -> Tensor | None:
+    """The mask as eager attention takes it. `causal` is what no mask at all means."""
+    if mask is None:
+        if not causal or q.shape[2] == 1:
+            return None
+        mask = q.new_ones(1, 1, q.shape[2], keys, dtype=torch.bool).tril()
+    mask = masks.to_dense(mask, keys) if masks.is_compact(mask) else mask
+    return q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min) if mask.dtype == torch.bool else mask
+
+
+def _on_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+    ranges = mask[:, 0] if mask.shape[3] else None
+    if q.shape[2] == 1 and not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+        starts, lengths = (None, None) if ranges is None else ranges[:, 0].unbind(1)
+        return ops.decode_attention(q, k, v, starts=starts, lengths=lengths, scale=scale, softcap=softcap)
+    return ops.attention(q, k, v, causal=ranges is None, key_ranges=ranges, scale=scale, softcap=softcap)

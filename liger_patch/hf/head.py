@@ -1,0 +1,116 @@
+"""The language-model head and its loss."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import masking_utils
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from liger_patch import ops
+from liger_patch.hf import keyless, masks
+from liger_patch.hf.attachment import is_attached, is_bare
+from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
+from liger_patch.log import warn_once
+
+
+def causal_lm_members(stock: Any) -> dict[str, Any]:
+    parameters = list(inspect.signature(stock.forward).parameters)[1:]
+    takes_any_keyword = stock.forward.__module__.startswith("transformers.")
+
+    # What to fuse is read from the model at each call: accelerate's autocast wrapper keeps this function for good.
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Under torch.compile the compiler fuses the stock loss itself, and cannot trace lazy logits.
+        if torch.compiler.is_compiling():
+            return stock.forward(self, *args, **kwargs)
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        if given.get("labels") is None:
+            return stock.forward(self, *args, **kwargs)
+        if takes_any_keyword and self.config._attn_implementation == "eager" and is_attached(self.base_model):
+            kwargs |= _keyless_keyword(**given)
+        loss_op = self.__dict__.get("_liger_loss")
+        return stock.forward(_with_our_loss(self, loss_op) if loss_op else self, *args, **kwargs)
+
+    def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
+        builder = getattr(stock, "create_masks_for_generate", masking_utils.create_masks_for_generate)
+        ready = is_attached(self.base_model) and masks.layers_take_compact(self.base_model)
+        return masks.build(builder, **arguments) if ready else builder(**arguments)
+
+    forward._liger_reads_options = True  # type: ignore[attr-defined]
+    return {"forward": forward, "create_masks_for_generate": create_masks_for_generate}
+
+
+def loss_obstacle(model: Any) -> str | None:
+    return None if model.loss_function is ForCausalLMLoss else "the model has a loss_function of its own"
+
+
+def head_obstacle(model: Any) -> str | None:
+    head = model.lm_head
+    if type(head) is not nn.Linear:
+        return f"lm_head is a {type(head).__module__}.{type(head).__name__}"
+    if not is_bare(head):
+        return "lm_head is hooked"
+    if type(head.weight) not in (nn.Parameter, Tensor) or not head.weight.is_floating_point() or head.weight.is_meta:
+        return "lm_head's weight is sharded, quantised or not loaded"
+    return None
+
+
+def _with_our_loss(model: Any, loss_op: str) -> Any:
+    """A shallow twin of `model` for one call, with our head and loss. The model itself holds no state of the call."""
+    if reason := loss_obstacle(model):
+        warn_once(f"loss is left alone: {reason}")
+        return model
+    twin = object.__new__(type(model))
+    twin.__dict__.update(model.__dict__, _loss_function=_loss)
+    if loss_op == "linear_cross_entropy":
+        if reason := head_obstacle(model):
+            warn_once(f"the loss is not fused with the head: {reason}")
+        else:
+            twin.__dict__["lm_head"] = functools.partial(defer, model.lm_head)
+    return twin
+
+
+def _loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """transformers' causal language-model loss."""
+    targets = _targets(labels, shift_labels, ignore_index).flatten().to(logits.device)
+    settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
+    if isinstance(logits, LazyLogits):
+        pending = logits.pending
+        if pending.values is None and (not pending.steps or _softcap(pending.steps)):
+            settings |= {"bias": pending.bias, "softcap": _softcap(pending.steps)}
+            return ops.linear_cross_entropy(pending.hidden.flatten(0, -2), pending.weight, targets, **settings).float()
+        logits = logits.clone()
+    return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
+
+
+def _targets(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    """The token that each position is to predict."""
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _keyless_keyword(
+    labels: Tensor, attention_mask: Any = None, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any
+) -> dict[str, Any]:
+    labelled = _targets(labels, shift_labels, ignore_index) != ignore_index
+    if not (isinstance(attention_mask, Tensor) and attention_mask.dim() == labelled.dim() == 2):
+        return {}
+    return {keyless.KEYWORD: keyless.Keyless(labelled, attention_mask)}
+
+
+def _softcap(steps: Steps) -> float | None:
+    match steps:
+        case (("div", cap), ("tanh",), ("mul", again)) if cap == again and cap > 0:
+            return float(cap)
+    return None

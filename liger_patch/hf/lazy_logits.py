@@ -1,0 +1,156 @@
+"""Logits that are computed only if something reads them.
+
+The head returns a tensor that holds its inputs. Scalar steps on it, such as a softcap, are noted down; the fused loss
+takes the inputs and the steps; any other use computes the values. The tensor has a real autograd node and gets its
+values below autograd, so a first read under `no_grad` or inside a custom Function loses no gradient.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Steps = tuple[tuple[Any, ...], ...]  # each is a tensor method's name, then its arguments
+REMEDY = "or patch with fused_linear_cross_entropy=False to have them computed in the forward pass"
+
+_SCALAR_STEPS: dict[Any, str] = {
+    **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), "div"),
+    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), "mul"),
+    **dict.fromkeys((torch.tanh, Tensor.tanh), "tanh"),
+    Tensor.float: "float",
+}
+# These reach for the memory without passing through the dispatcher.
+_RAW_ACCESS = {
+    getattr(Tensor, name)
+    for name in (
+        "numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__",
+        "__repr__",
+    )
+}  # fmt: skip
+
+
+@dataclass
+class Pending:
+    """All that is needed to compute the logits, and to tell whether that would still give the right ones."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    versions: list[int]
+    checksum: Tensor
+    steps: Steps = ()
+    values: Tensor | None = None
+
+    def compute(self) -> Tensor:
+        if self.values is None:
+            if not self._is_fresh():
+                raise RuntimeError(
+                    "outputs.logits are computed when first read, and the head's weights or inputs have changed since "
+                    f"the forward pass; read them before the optimizer's step, {REMEDY}"
+                )
+            with torch.no_grad():
+                self.values = _dense(self.hidden, self.weight, self.bias, self.steps)
+        return self.values
+
+    def _is_fresh(self) -> bool:
+        return (
+            self.versions == _versions(self.hidden, self.weight, self.bias)
+            and self.weight.untyped_storage().size() > 0  # FSDP frees it when it shards again
+            and self.weight.device == self.checksum.device
+            and torch.equal(self.checksum, _checksum(self.weight, self.bias))
+        )
+
+
+def defer(head: Any, hidden: Tensor) -> Tensor:
+    """What the linear layer `head` would return for `hidden`."""
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device) and hidden.dtype != torch.float64:
+        hidden = hidden.to(torch.get_autocast_dtype(device))
+    inputs = (hidden, head.weight, head.bias)
+    return _Defer.apply(*inputs, Pending(*inputs, _versions(*inputs), _checksum(head.weight, head.bias)))
+
+
+def _versions(*tensors: Tensor | None) -> list[int]:
+    return [t._version for t in tensors if t is not None and not t.is_inference()]
+
+
+def _checksum(weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The sum of the bits. Fused optimizers and writes through `.data` change a weight and not its version."""
+    flat = weight.detach().flatten()
+    packs = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
+    total = flat.view(torch.int64 if packs else torch.int16).sum()
+    return total if bias is None else total + _checksum(bias, None)
+
+
+def _dense(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+        for name, *arguments in steps:
+            logits = getattr(logits, name)(*arguments)
+    return logits
+
+
+class _Defer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, pending: Pending) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.set_materialize_grads(False)
+        ctx.steps = pending.steps
+        return LazyLogits(pending)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return None, None, None, None
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"create_graph=True cannot pass through outputs.logits; call without labels, {REMEDY}")
+        needed = ctx.needs_input_grad[:3]
+        hidden, weight, bias = leaves = [
+            x if x is None else x.detach().requires_grad_(need) for x, need in zip(ctx.saved_tensors, needed, strict=True)
+        ]
+        with torch.enable_grad():
+            _dense(hidden, weight, bias, ctx.steps).backward(upstream)
+        return *(None if x is None else x.grad for x in leaves), None
+
+
+class LazyLogits(Tensor):
+    pending: Pending
+
+    @staticmethod
+    def __new__(cls, pending: Pending) -> "LazyLogits":
+        hidden = pending.hidden
+        dtype = torch.float32 if ("float",) in pending.steps else hidden.dtype
+        shape = (*hidden.shape[:-1], pending.weight.shape[0])
+        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
+        logits.pending = pending
+        return logits
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        this = args[0] if args and isinstance(args[0], LazyLogits) else None
+        if this is not None and function in _RAW_ACCESS:
+            return function(this.pending.compute(), *args[1:], **kwargs or {})
+        if function is Tensor.retain_grad:
+            raise RuntimeError(f"the fused loss forms no gradient for outputs.logits; call without labels, {REMEDY}")
+        scalar = function in _SCALAR_STEPS and not kwargs and all(type(x) in (int, float) for x in args[1:])
+        if scalar and this is not None and this.pending.values is None and _is_untouched(this):
+            pending = replace(this.pending, steps=(*this.pending.steps, (_SCALAR_STEPS[function], *args[1:])))
+            with torch.set_grad_enabled(torch.is_grad_enabled() and this.requires_grad):
+                return _Defer.apply(pending.hidden, pending.weight, pending.bias, pending)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return LazyLogits(args[0].pending)
+        args, kwargs = tree_map_only(LazyLogits, lambda x: x.pending.compute(), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def _is_untouched(logits: LazyLogits) -> bool:
+    """Whether a step may go around this tensor's autograd node: only while that is ours, and has no hooks."""
+    return not logits.requires_grad or (type(logits.grad_fn).__name__ == "_DeferBackward" and not logits._backward_hooks)

@@ -1,0 +1,58 @@
+"""The options that `patch`, `AutoLigerModel` and the one-liners share."""
+
+import difflib
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    rope: bool = True
+    cross_entropy: bool = False
+    fused_linear_cross_entropy: bool = True
+    rms_norm: bool = True
+    swiglu: bool = True  # two names for one switch, as a config may choose either activation
+    geglu: bool = True
+    attention: bool = True
+    softmax: bool = True
+    strict: bool = False
+    attention_normalizer: str = "softmax"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The parts that are switched on."""
+        on = {
+            "rope": self.rope,
+            "attention": self.attention or self.attention_normalizer != "softmax",
+            "softmax": self.softmax,
+            "rms_norm": self.rms_norm,
+            "mlp": self.swiglu and self.geglu,
+            "loss": self.cross_entropy or self.fused_linear_cross_entropy,
+        }
+        return tuple(part for part, wanted in on.items() if wanted)
+
+
+NAMES = tuple(field.name for field in fields(Options))
+PARTS = Options().parts
+NORMALIZERS = ("softmax", "sparsemax")
+
+
+def parse(given: dict[str, Any]) -> Options:
+    for name, value in given.items():
+        if name not in NAMES:
+            raise unknown(name)
+        if name == "attention_normalizer":
+            if value not in NORMALIZERS:
+                raise ValueError(f"attention_normalizer is {value!r}; expected {' or '.join(map(repr, NORMALIZERS))}")
+        elif not isinstance(value, bool):
+            raise TypeError(f"option {name} is a {type(value).__name__}; expected True or False")
+    return Options(**given)
+
+
+def nearest(name: str, likeness: float = 0.5) -> str | None:
+    return next(iter(difflib.get_close_matches(name, NAMES, 1, likeness)), None)
+
+
+def unknown(name: str) -> TypeError:
+    hint = f"did you mean {nearest(name)!r}? " if nearest(name) else ""
+    return TypeError(f"unknown option {name!r}; {hint}The options are {', '.join(NAMES)}")

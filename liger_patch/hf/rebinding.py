@@ -1,0 +1,30 @@
+"""transformers' own code, run with our functions under some of its global names."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+
+def rebind(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    """A twin of `function` with a private copy of its globals. Decorators are rebuilt around the twin."""
+    inner, scope, closure = getattr(function, "__wrapped__", None), function.__globals__, function.__closure__
+    if inner is None:
+        # Without `__name__`, torch.compile guards on this copy and not on the module that it came from.
+        scope = {key: value for key, value in (scope | names).items() if key != "__name__"}
+    elif any(cell.cell_contents is inner for cell in closure or ()):
+        twin_cell = types.CellType(rebind(inner, names))
+        closure = tuple(twin_cell if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        raise TypeError(f"cannot see through a decorator on {function.__qualname__}")
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(twin, function)
+
+
+def callees(function: Any) -> dict[str, Any]:
+    """The global functions that `function` calls, by name."""
+    function = inspect.unwrap(function)
+    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {name: value for name, value in used.items() if callable(value)}
