@@ -111,7 +111,7 @@ def _chosen_name(op: str, device: torch.device, dtype: torch.dtype, traits: tupl
         choice = explain(op, device, dtype, traits)
         if choice.name is None:
             raise RuntimeError(f"{op}: this call can be served by {choice}")
-        if backend() == "auto" and op not in _pinned and "triton" in choice.passed_over:
+        if backend() != "torch" and op not in _pinned and "triton" in choice.passed_over:
             absent = _wrong_hardware(_table[op]["triton"], hardware.of(device))
             warn_once(f"running on plain torch: Triton {absent}" if absent else f"{op} runs on {choice}")
         _choices[key] = choice.name
@@ -135,7 +135,7 @@ def _refusal(each: Implementation, on: hardware.Hardware, dtype: torch.dtype, tr
     if each.op in _pinned:
         if each.name != _pinned[each.op]:
             return f"is ruled out by the pin on {_pinned[each.op]}"
-    elif backend() != "auto" and each.name != ("torch" if backend() == "torch" else "triton"):
+    elif backend() in ("triton", "torch") and each.name != backend():
         return f"is ruled out by LIGER_PATCH_BACKEND={backend()}"
     if reason := _wrong_hardware(each, on):
         return reason

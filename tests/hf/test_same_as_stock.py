@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from liger_patch import AutoLigerModel, patch
@@ -116,5 +117,9 @@ def test_the_pretrained_smollm2(launched):
     stock = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", **options)
     ours, expected = (results(m, inputs) for m in (AutoLigerModel.from_pretrained(name, strict=True, **options), stock))
     assert set(launched) >= BY_DEFAULT
-    # Thirty layers with outlier activations round more than a tiny model does.
-    assert max((ours[name] - value).norm() / value.norm() for name, value in expected.items()) < 1e-4
+    assert ours["loss"].item() == pytest.approx(expected["loss"].item(), rel=2e-5)
+    # Stock's own fp32 sum over the vocabulary is the largest error here, so the judge has to take that in fp64.
+    targets = inputs["labels"][:, 1:].flatten()
+    exact = results(copy.deepcopy(stock).double(), inputs, lambda output: F.cross_entropy(output.logits[:, :-1].flatten(0, 1), targets))
+    for name, value in exact.items():
+        assert (ours[name] - value).norm() <= 2 * (expected[name] - value).norm() + 1e-6 * value.norm(), name

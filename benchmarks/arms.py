@@ -1,0 +1,70 @@
+"""A workload's model, set up as each of the compared arms has it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import liger_patch
+from benchmarks.harness import WORKLOADS
+
+PRELOAD = (
+    "benchmarks.arms",
+    "liger_patch.hf",
+    "peft",
+    "torch._inductor.compile_fx",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3", "gemma2", "gemma3")),
+)
+
+
+def build(workload: dict[str, Any], arm: str) -> Any:
+    """The same random bf16 weights in every arm."""
+    config = AutoConfig.for_model(**WORKLOADS["models"][workload["model"]])
+    attention = workload.get("stock_attention", "sdpa")
+    if arm == "expert" and (config.model_type.startswith("gemma") or workload.get("layout") == "packed"):
+        attention = "flex_attention"
+    if arm == "liger":
+        from liger_kernel import transformers as liger
+
+        getattr(liger, f"apply_liger_kernel_to_{config.model_type}")()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    if arm == "ours":
+        liger_patch.patch(model, strict=True)
+    if workload.get("checkpointing"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if rank := workload.get("lora_rank"):
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
+    return model
+
+
+def loss_function(model: Any, arm: str) -> Callable[..., Tensor]:
+    """From a batch to its loss."""
+    if arm not in ("compiled", "expert"):
+        return lambda **batch: model(**batch, use_cache=False).loss
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    softcap = getattr(model.config, "final_logit_softcapping", None)
+    for layer in decoder.layers:
+        layer.compile()
+
+    @torch.compile
+    def compiled(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = head(hidden)
+        return F.cross_entropy((torch.tanh(logits / softcap) * softcap if softcap else logits).float(), targets)
+
+    def chunked(hidden: Tensor, targets: Tensor) -> Tensor:
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        return liger_fused_linear_cross_entropy(hidden, head.weight, targets, softcap=softcap, chunk_mem_const=32)
+
+    def loss(labels: Tensor, **batch: Tensor) -> Tensor:
+        hidden = decoder(**batch, use_cache=False).last_hidden_state.flatten(0, 1)
+        return (compiled if arm == "compiled" else chunked)(hidden, F.pad(labels, (0, 1), value=-100)[:, 1:].flatten())
+
+    return loss

@@ -1,0 +1,77 @@
+"""What the benchmarks share: the workloads, fresh processes, GPU timing and the result files."""
+
+import concurrent.futures
+import datetime
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+PACKAGES = ("torch", "triton", "transformers", "peft", "liger-kernel", "adasplash", "entmax")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking for a GPU does not spoil later forks
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmarks need a GPU, and torch finds none.")
+
+
+def processes(count: int, preload: Sequence[str]) -> concurrent.futures.ProcessPoolExecutor:
+    """Fresh processes, forked from one that has done the slow imports and has not touched the GPU."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(list(preload))
+    return concurrent.futures.ProcessPoolExecutor(count, context)
+
+
+def save(path: Path, results: dict[str, Any], problems: list[str]) -> None:
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    setting = {"date": str(datetime.date.today()), "gpu": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
+    setting |= {name: installed[name] for name in PACKAGES if name in installed}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"setting": setting, "problems": problems, "results": results}, indent=1) + "\n")
+
+
+def percentiles(samples: Sequence[float]) -> list[float]:
+    """The 20th, 50th and 80th."""
+    values = torch.tensor(samples, dtype=torch.float64)
+    return [round(x, 2) for x in values.quantile(values.new_tensor([0.2, 0.5, 0.8])).tolist()]
+
+
+def event() -> Any:
+    mark = torch.cuda.Event(enable_timing=True)
+    mark.record()
+    return mark
+
+
+def clear_cache_and_stall(host_seconds: float) -> None:
+    """Empty the L2 cache, then hold the GPU until the host has queued what follows, so that Python is not timed."""
+    torch.empty(2**26, dtype=torch.int32, device="cuda").zero_()
+    torch.cuda._sleep(int(min(2 * host_seconds + 1e-4, 3e-3) * 2e9))
+
+
+def time_on_gpu(function: Callable[[], object], seconds: float = 0.05) -> tuple[list[float], float]:
+    """Percentiles of the GPU's time for one call, and the host's time to queue it, in microseconds."""
+    function()
+    host, total = 1e9, 1e9
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        function()
+        host = min(host, time.perf_counter() - start)
+        torch.cuda.synchronize()
+        total = min(total, time.perf_counter() - start)
+    marks = []
+    for _ in range(max(7, min(30, int(seconds / total)))):
+        clear_cache_and_stall(host)
+        first = event()
+        function()
+        marks.append((first, event()))
+    torch.cuda.synchronize()
+    return percentiles([1e3 * first.elapsed_time(last) for first, last in marks]), round(1e6 * host, 1)

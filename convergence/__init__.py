@@ -1,0 +1,1 @@
+"""Trains stock and patched models side by side, and checks that they learn the same."""

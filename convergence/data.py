@@ -1,0 +1,45 @@
+"""Real text that needs no download: the language reference that ships with Python."""
+
+import functools
+import re
+from collections import Counter
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+
+from convergence.table import Scale
+
+
+@functools.cache
+def _tokens(vocabulary: int) -> Tensor:
+    """The commonest words are one token each, and the rest are spelt out in bytes."""
+    text = " ".join(" ".join(dict.fromkeys(topics.values())).split())
+    words = re.findall(r" ?\w+| ?[^\w ]", re.sub(r"(\W)\1{3,}", r"\1", text))  # less the rules under headings
+    known = {word: 256 + rank for rank, (word, _) in enumerate(Counter(words).most_common(vocabulary - 256))}
+    return torch.tensor([token for word in words for token in ([known[word]] if word in known else word.encode())])
+
+
+def batches(layout: str, scale: Scale) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
+    """A batch for each step, and a held-out one from a tenth of the text that those never touch."""
+    tokens, generator = _tokens(scale.vocabulary), torch.Generator().manual_seed(0)
+    trained, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
+    steps = [_batch(trained, layout, scale.batch, scale, generator) for _ in range(scale.steps)]
+    return steps, _batch(held_out, layout, 2 * scale.batch, scale, generator)
+
+
+def _batch(tokens: Tensor, layout: str, rows: int, scale: Scale, generator: torch.Generator) -> dict[str, Tensor]:
+    place = torch.arange(scale.length).expand(rows, -1)
+    starts = torch.randint(len(tokens) - scale.length, (rows, 3), generator=generator)
+    cuts = torch.randint(scale.length // 4, scale.length, (rows, 2), generator=generator).sort().values
+    text = tokens[starts[:, :1] + place]
+    batch = {"input_ids": text, "labels": text}
+    if layout == "padded":
+        real = place < cuts[:, 1:]
+        batch = {"input_ids": text * real, "labels": text.masked_fill(~real, -100), "attention_mask": real.long()}
+    if layout == "packed":  # three documents a row
+        document = (place[..., None] >= cuts[:, None]).sum(2)
+        position = place - torch.cat([place[:, :1], cuts], 1).gather(1, document)
+        text = tokens[starts.gather(1, document) + position]
+        batch = {"input_ids": text, "labels": text.masked_fill(position == 0, -100), "position_ids": position}
+    return {name: values.to(scale.device) for name, values in batch.items()}

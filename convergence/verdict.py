@@ -1,0 +1,40 @@
+"""Bounds from the control, and the judgement of each run against them.
+
+Stock in fp32 is the truth. The control, stock in bf16, shows how far rounding alone takes a run from it.
+"""
+
+from typing import Any
+
+Run = dict[str, Any]
+
+# Of the control's distance. bf16 has the factor of the accuracy rule; fp32, with 16 more bits, must be far closer.
+ALLOWANCE = {"bf16": 2, "fp32": 1 / 16}
+LEAST_FALL = 0.1  # of the held-out loss
+
+
+def judge(runs: list[Run]) -> list[str]:
+    """Give each patched run its `shares` of the bounds and its `failures`. Returns what makes the suite fail."""
+    problems = []
+    for run in (run for run in runs if run["arm"] == "patched"):
+        bounds = _bounds(runs, run["family"], run["precision"])
+        run["shares"] = {name: distance / bounds[name] for name, distance in run["distances"].items()}
+        run["failures"] = [f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1]
+        if not run["held_out"] < (1 - LEAST_FALL) * run["held_out_before"]:
+            run["failures"].append("the loss did not fall")
+        if run["fault"] is None:
+            problems += [f"{title(run)}: {failure}" for failure in run["failures"]]
+        elif not run["failures"]:
+            problems.append(f"{title(run)}: the planted fault went unnoticed")
+    return problems
+
+
+def title(run: Run) -> str:
+    return " ".join(filter(None, (run["family"], run["layout"], run["precision"], run["fault"] and f"({run['fault']})")))
+
+
+def _bounds(runs: list[Run], family: str, precision: str) -> dict[str, float]:
+    # One control can be close by luck, so the family's three are pooled, and so is the single held-out number.
+    controls = [r["distances"] for r in runs if (r["family"], r["arm"], r["precision"]) == (family, "stock", "bf16")]
+    widest = {name: max(control[name] for control in controls) for name in controls[0]}
+    widest["held_out_loss"] = max(widest["held_out_loss"], widest["loss_curve"])
+    return {name: ALLOWANCE[precision] * distance for name, distance in widest.items()}

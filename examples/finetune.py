@@ -1,0 +1,183 @@
+"""Fine-tune a causal language model with transformers' Trainer, on liger_patch's kernels."""
+
+import argparse
+import concurrent.futures
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+
+from liger_patch import AutoLigerModel, report
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Its architecture, written out so that --from-scratch needs no network.
+DEFAULT_ARCHITECTURE = {
+    "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+    "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "max_position_embeddings": 8192,
+}  # fmt: skip
+ON_GPU = torch.cuda.is_available()
+
+
+def parse_arguments() -> argparse.Namespace:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
+        return int(text)
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
+    parser.add_argument("--output", type=Path, default=Path("output/finetuned"), help="where the checkpoint goes")
+    parser.add_argument("--steps", type=positive, default=100 if ON_GPU else 20, help="optimizer steps")
+    parser.add_argument("--batch-size", type=positive, default=16 if ON_GPU else 2, help="sequences a step")
+    parser.add_argument("--length", type=positive, default=1024 if ON_GPU else 256, help="tokens a sequence")
+    parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
+    parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
+    parser.add_argument("--compare", action="store_true", help="also train the stock model, and print both")
+    return parser.parse_args()
+
+
+def read_documents(path: Path | None) -> list[str]:
+    if path is None:
+        return list(dict.fromkeys(topics.values()))
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}, line {raw.count(10, 0, error.start) + 1}: not UTF-8; save it as that") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        return [text]
+    documents = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{path}, line {number}: expected one JSON object a line ({error.msg})") from None
+            if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
+                raise ValueError(f'{path}, line {number}: expected an object with a string under "text"')
+            documents.append(record["text"])
+    return documents
+
+
+def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[str]) -> Any:
+    if not args.from_scratch:
+        return AutoTokenizer.from_pretrained(args.model)
+    learnt = ByteLevelBPETokenizer()
+    learnt.train_from_iterator(documents, min(config.vocab_size, 8192), show_progress=False, special_tokens=["<end>"])
+    config.eos_token_id, config.bos_token_id, config.pad_token_id = 0, None, None
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, eos_token="<end>")
+
+
+def cut_into_rows(documents: list[str], tokenizer: Any, length: int) -> list[dict[str, list[int]]]:
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    tokens = [token for text in documents for token in tokenizer(text, verbose=False).input_ids + end]
+    if len(tokens) < 2 * length or length < 2:
+        raise ValueError(f"the data has {len(tokens)} tokens; --length must be from 2 to half of that, not {length}")
+    rows = [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
+    documents = read_documents(args.data)
+    if args.from_scratch and args.model == DEFAULT_MODEL:
+        config = AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
+    else:
+        config = AutoConfig.from_pretrained(args.model)
+    tokenizer = load_tokenizer(args, config, documents)
+    rows = cut_into_rows(documents, tokenizer, args.length)
+    held_out = max(1, min(len(rows) // 20, 4 * args.batch_size))
+    trained = rows[:-held_out]
+    if len(trained) > args.batch_size:  # whole batches only, so that every step is the same work
+        trained = trained[: len(trained) // args.batch_size * args.batch_size]
+
+    transformers.set_seed(0)
+    auto = AutoLigerModel if patched else AutoModelForCausalLM  # the one line that differs
+    loading: dict[str, Any] = {"dtype": torch.float32}
+    if getattr(config, "attn_logit_softcapping", None):
+        loading["attn_implementation"] = "eager"  # stock SDPA would drop the cap
+    model = auto.from_config(config, **loading) if args.from_scratch else auto.from_pretrained(args.model, **loading)
+
+    settings = TrainingArguments(
+        args.output,
+        max_steps=args.steps,
+        per_device_train_batch_size=args.batch_size,
+        per_device_eval_batch_size=args.batch_size,
+        learning_rate=args.learning_rate or (5e-4 if args.from_scratch else 5e-5),
+        warmup_steps=args.steps // 10,
+        logging_steps=max(1, args.steps // 10),
+        bf16=ON_GPU and torch.cuda.is_bf16_supported(),
+        dataloader_pin_memory=ON_GPU,
+        save_strategy="no",
+        report_to="none",
+    )
+    stopwatch = Stopwatch()
+    trainer = Trainer(model, settings, train_dataset=trained, eval_dataset=rows[-held_out:], callbacks=[stopwatch])
+    if patched:
+        print(report(model))
+    before = trainer.evaluate()["eval_loss"]
+    training_loss = trainer.train().training_loss
+    after = trainer.evaluate()["eval_loss"]
+    if patched:
+        trainer.save_model()
+        tokenizer.save_pretrained(args.output)
+    process_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    typical_step = sorted(stopwatch.seconds)[(len(stopwatch.seconds) - 1) // 2]
+    return {
+        "tokens/s": min(args.batch_size, len(trained)) * args.length / typical_step,
+        "peak GiB": (torch.cuda.max_memory_allocated() if ON_GPU else process_peak) / 2**30,
+        "mean training loss": training_loss,
+        "held-out loss before": before,
+        "held-out loss after": after,
+    }
+
+
+def train_apart(args: argparse.Namespace, patched: bool) -> dict[str, float]:
+    """In a process of its own, so that its peak memory is its own."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(train, args, patched).result()
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        if args.output.resolve() == Path(args.model).resolve():
+            raise ValueError("--output is the folder of --model; choose another, so that the original is kept")
+        args.output.mkdir(parents=True, exist_ok=True)
+        results = {"liger_patch": (train_apart if args.compare else train)(args, True)}
+        if args.compare:
+            results["stock"] = train_apart(args, False)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"finetune: {error}") from None
+    print(f"\n{'':<22}" + "".join(f"{arm:>14}" for arm in results))
+    for name in results["liger_patch"]:
+        digits = 0 if name == "tokens/s" else 3
+        print(f"{name:<22}" + "".join(f"{figures[name]:>14,.{digits}f}" for figures in results.values()))
+    print(f"\nSaved to {args.output}; stock transformers loads it with AutoModelForCausalLM.from_pretrained.")
+
+
+if __name__ == "__main__":
+    main()

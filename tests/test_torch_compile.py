@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from liger_patch import ops
+from tests import calls
+from tests.support import BF16, ON_GPU
+
+
+@pytest.mark.parametrize("op", calls.ARGUMENTS)
+def test_it_compiles_as_one_graph(op, launched):
+    torch.compiler.reset()
+    function = torch.compile(getattr(ops, op), fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    for length in (12, 21):  # the second makes the length a symbol
+        arguments = calls.ARGUMENTS[op](length, BF16)
+        expected = calls.both_passes(getattr(ops, op), *arguments)
+        eager_launches = launched.copy()
+        launched.clear()
+        torch.testing.assert_close(calls.both_passes(function, *arguments), expected)
+        assert launched == eager_launches
+        launched.clear()
