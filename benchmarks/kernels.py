@@ -79,7 +79,7 @@ def measure(name: str, arms: list[str] | None, matmul_rate: float) -> tuple[dict
 
 
 def prepare() -> None:
-    os.environ["LIGER_PATCH_BACKEND"] = "triton"  # our own kernels, and never cuDNN
+    os.environ["LIGER_PATCH_BACKEND"] = "triton"  # so that our arm is never a fallback
     torch._functorch.config.donated_buffer = False  # or a compiled backward pass cannot be run twice
     torch._dynamo.config.recompile_limit = 64
 

@@ -28,7 +28,6 @@ class Implementation:
     hardware: Mapping[str, int] | None = None  # vendor -> oldest architecture; None for any
     dtypes: Collection[torch.dtype] | None = None  # None for any
     handles: Collection[str] | None = ()  # the traits of a call that it can serve; None for all
-    needs: Collection[str] = ()  # traits without which it is not worth calling
 
 
 _table: dict[str, dict[str, Implementation]] = {}
@@ -141,10 +140,8 @@ def _refusal(each: Implementation, on: hardware.Hardware, dtype: torch.dtype, tr
         return reason
     if each.dtypes is not None and dtype not in each.dtypes:
         return f"does not take {dtype}"
-    if each.handles is not None and (extra := set(traits) - {*each.handles, *each.needs}):
+    if each.handles is not None and (extra := set(traits) - set(each.handles)):
         return f"does not handle: {', '.join(sorted(extra))}"
-    if missing := set(each.needs) - set(traits):
-        return f"needs: {', '.join(sorted(missing))}"
     return None
 
 

@@ -39,16 +39,17 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
     if (op, target) == ("mla_rope_fp8", "sm_80"):
         pytest.skip("it has no FP8")
     with compiling(target) as kernels:
-        calls.run(op, 300, BF16)
+        options = {"splits": 2} if "decode" in op else {}  # a single split is a kernel of its own
+        calls.run(op, 300, BF16, **options)
         count = len(kernels)
         for length in (2, 32, 301):
-            calls.run(op, length, BF16)
+            calls.run(op, length, BF16, **options)
         assert len(kernels) == count
     if target == "sm_90":
         for kernel in kernels:
             usage = targets.usage(kernel)
             assert usage.spilled_bytes == 0, kernel.name
-            assert usage.wide_loads or kernel.name in ("attention_query_tiles", "decode_merge"), kernel.name
+            assert usage.wide_loads, kernel.name
 
 
 @each_target

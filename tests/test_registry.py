@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from liger_patch import ops, reference, registry
-from liger_patch.ops import _cudnn
 from liger_patch.testing import targets
 from liger_patch.testing.accuracy import assert_accurate, assert_matches
 from tests import calls
-from tests.support import BF16, DEVICE, FP32, randn
+from tests.support import BF16, FP32, randn
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +22,9 @@ def test_every_op_has_a_call():
 
 
 @pytest.mark.parametrize("each", ops.implementations(), ids=lambda each: f"{each.op}-{each.name}")
-def test_every_entry_against_its_reference(each, launched, monkeypatch):
+def test_every_entry_against_its_reference(each, launched):
     ops.register(ops.Implementation(each.op, "oracle", getattr(reference, each.op), priority=-1, handles=None))
     ops.pin(each.op, each.name)
-    if ops.explain(each.op, DEVICE, BF16, each.needs).name is None:
-        pytest.skip("not for this machine")
-    monkeypatch.setattr(_cudnn, "recurs", lambda *_: each.name == "cudnn")
 
     def pinned(name):
         def call(*arguments):
@@ -65,15 +61,16 @@ def test_a_registered_implementation_serves_what_it_declares(backend):
 @pytest.mark.parametrize(
     ("target", "dtype", "traits", "expected"),
     [
-        ("sm_90", BF16, ["recurring"], "cudnn"),
-        ("sm_90", BF16, [], "triton (cudnn needs: recurring)"),
-        ("sm_90", FP32, ["recurring"], "triton (cudnn does not take torch.float32)"),
-        ("sm_80", BF16, ["recurring"], "triton (cudnn does not run on nvidia sm_80)"),
-        ("gfx942", BF16, ["huge_head"], "torch_sdpa (cudnn does not run on amd; triton does not handle: huge_head)"),
+        ("sm_90", BF16, [], "hopper"),
+        ("sm_90", BF16, ["window"], "triton (hopper does not handle: window)"),
+        ("sm_90", FP32, [], "triton (hopper does not take torch.float32)"),
+        ("sm_80", BF16, [], "triton (hopper does not run on nvidia sm_80)"),
+        ("gfx942", BF16, ["huge_head"], "torch_sdpa (hopper does not run on amd; triton does not handle: huge_head)"),
     ],
 )
 def test_the_choice_and_its_reasons(target, dtype, traits, expected, backend):
     backend("auto")
+    ops.register(ops.Implementation("attention", "hopper", print, priority=30, hardware={"nvidia": 90}, dtypes=[BF16]))
     with targets.pretending(target):
         assert str(ops.explain("attention", "cpu", dtype, traits)) == expected
 

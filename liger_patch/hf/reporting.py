@@ -65,8 +65,6 @@ def _entries(model: Any, family: Family) -> list[Entry]:
             continue
         op, traits, remarks = _call(model, part, running[0], record.options)
         choice = registry.explain(op, model.device, model.dtype, traits)
-        if choice.passed_over.get("cudnn") == "needs: recurring":
-            remarks.append("cuDNN takes over a plain causal shape that keeps recurring")
         if "triton" in choice.passed_over:
             remarks.append(f"triton {choice.passed_over['triton']}")
         entries.append(Entry(title, part, len(running), op, choice.name, (*notes, *remarks)))

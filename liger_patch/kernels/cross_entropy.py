@@ -40,7 +40,7 @@ def _gradient(
 def cross_entropy_forward(
     loss: tl.tensor, summary: tl.tensor, logits: tl.tuple, labels: tl.tuple, gradient_scale: tl.tuple,
     count: tl.tensor, width: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
-    z_loss: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    z_loss: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     label = tl.load(labels[0] + rows * labels[1], rows < count, other=0)
@@ -49,7 +49,7 @@ def cross_entropy_forward(
     picked = _capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan")), softcap)
 
     top, total, plain_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+    for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = counted[:, None] & (columns < width)[None, :]
         values = _capped(tl.load(at(logits, rows, columns), inside, other=0), softcap)
@@ -73,7 +73,7 @@ def cross_entropy_forward(
         scale = tl.load(gradient_scale[0] + rows * gradient_scale[1], rows < count, other=0)
         # Last block first: the end of the row is the part most likely to be in the L2 cache still.
         blocks = tl.cdiv(width, BLOCK)
-        for block in tl.range(0, blocks, num_stages=STAGES):
+        for block in range(blocks):
             columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             inside = counted[:, None] & (columns < width)[None, :]
             values = tl.load(at(logits, rows, columns), inside, other=0, eviction_policy="evict_first")
@@ -98,9 +98,6 @@ def cross_entropy_backward(
     tl.store(at(dlogits, rows, columns), tl.where(label != ignore_index, gradient * upstream, 0), inside)
 
 
-STAGES = 1
-
-
 def _losses(
     logits: Tensor, labels: Tensor, summary: Tensor | None, gradient_scale: Tensor | None,
     ignore_index: int, smoothing: float, softcap: float | None, z_loss: float,
@@ -109,7 +106,7 @@ def _losses(
     tile = row_tile("cross_entropy", width, logits.device)
     launch(cross_entropy_forward, cdiv(count, tile.rows), logits.device, loss, summary, strided(logits),
            strided(labels), strided(gradient_scale), count, width, ignore_index, smoothing or None, softcap, z_loss,
-           STAGES=STAGES, **tile.options)
+           **tile.options)
     return loss
 
 

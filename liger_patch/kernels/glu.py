@@ -69,5 +69,5 @@ def _gradients(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[T
 @opaque(_gradients)
 def backward(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     gradients = _gradients(dy, gate, up, activation)
-    launch_elementwise(glu_backward, "glu_backward", (*gradients, dy, gate, up), activation)
+    launch_elementwise(glu_backward, "glu", (*gradients, dy, gate, up), activation)
     return gradients

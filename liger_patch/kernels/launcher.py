@@ -7,25 +7,61 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from liger_patch import hardware
+
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+
+MOST_REMEMBERED = 4096  # lengths that change every step must not make the table grow
+_binaries: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
     """Run `kernel` on the device's current stream. Grids have one axis, the only one that may pass 65,535."""
     if programs:
-        _run(kernel, (programs,), device, *args, **options)
+        _run(kernel, programs, device, *args, **options)
 
 
-def _run(kernel: Any, grid: tuple[int], device: torch.device, *args: Any, **options: Any) -> None:
+def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
     if device.type == "cpu":
         from liger_patch.testing import interpreter  # imported late: it needs numpy and changes Triton
 
-        interpreter.run(kernel, grid, *args, **options)
-    elif device.index == torch.cuda.current_device():
-        kernel.run(*args, grid=grid, warmup=False, **options)
-    else:
+        interpreter.run(kernel, (programs,), *args, **options)
+        return
+    if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            return _run(kernel, programs, device, *args, **options)
+    # Triton works out afresh at each launch which binary serves it, and a small model then waits for the host.
+    # A model's layers repeat the same launch, so the answer is kept under the arguments' exact values.
+    key = (kernel.fn, device.index, *options.values(), *map(_signature, args))
+    if (known := _binaries.get(key)) is None:
+        if len(_binaries) >= MOST_REMEMBERED:
+            _binaries.clear()
+        binary = kernel.run(*args, grid=(programs,), warmup=False, **options)
+        _binaries[key] = binary, [options[name] for name in kernel.arg_names[len(args) :]]
+        return
+    binary, constants = known
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args, *constants)
+
+
+def _signature(argument: Any) -> Any:
+    """All that Triton may specialise on. Scalars come first, as most arguments are."""
+    kind = type(argument)
+    if kind in _SCALARS:
+        return argument
+    if kind is tuple:
+        first = argument[0]
+        return tuple(map(_signature, argument)) if type(first) is tuple else (first.dtype, first.data_ptr() % 16, argument[1:])
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    return argument.base.dtype, *argument.block_shape  # a TMA descriptor
+
+
+def overlapping(device: torch.device) -> dict[str, bool]:
+    """The options of a short kernel that follows another, and whose launch can hide behind it on Hopper and later."""
+    gpu = hardware.of(device)
+    return {"OVERLAP": True, "launch_pdl": True} if gpu.vendor == "nvidia" and gpu.arch >= 90 else {"OVERLAP": False}
 
 
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:

@@ -2,12 +2,20 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 from triton.language.target_info import is_cuda
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 # Where a running maximum starts. It is finite, so that a stretch of -inf gives exp(-inf), not exp(NaN).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """A kernel launched with `launcher.overlapping` calls this before it touches memory."""
+    if OVERLAP:
+        gdc_wait()
 
 
 @triton.jit

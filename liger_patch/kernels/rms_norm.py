@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_patch import hardware
+from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.rows import at, empty_rows_like, matrices
-from liger_patch.kernels.tiles import row_tile
+from liger_patch.kernels.tiles import row_tile, walk
 
 
 @triton.jit
@@ -76,22 +76,19 @@ def forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_fi
     return out
 
 
-def _gradients(dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, *_: object) -> tuple[Tensor, Tensor]:
-    return empty_rows_like(x), x.new_empty(x.shape[-1] if train_weight else 0, dtype=torch.float32)
-
-
-PER_SM, STAGES = 4, 1
+def _gradients(dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, *_: object) -> list[Tensor]:
+    return [empty_rows_like(x), *([weight.new_empty(weight.shape)] if weight is not None and train_weight else [])]
 
 
 @opaque(_gradients)
 def backward(
     dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, eps: float, offset: float, cast_first: bool
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and, in fp32, of the weight. Each program sums its own rows, so the order is fixed."""
-    dx, width = empty_rows_like(x), x.shape[-1]
-    count, tile = x.numel() // width, row_tile("rms_norm_backward", width, x.device)
-    programs = min(cdiv(count, tile.rows), PER_SM * hardware.of(x.device).processors)
-    partial = x.new_empty((programs, width) if train_weight else 0, dtype=torch.float32)
-    launch(rms_norm_backward, programs, x.device, *matrices(dx, dy, x), strided(weight),
-           partial if train_weight else None, count, width, eps, offset, cast_first, STAGES=STAGES, **tile.options)
-    return dx, partial.sum(0) if train_weight else partial
+) -> list[Tensor]:
+    """The gradient of `x`, and that of the weight if it trains."""
+    dx, width, device = empty_rows_like(x), x.shape[-1], x.device
+    count, tile = x.numel() // width, row_tile("rms_norm_backward", width, device)
+    programs, stages = walk(tile, cdiv(count, tile.rows), x.element_size() + dy.element_size(), device)
+    partial = x.new_empty(programs, width, dtype=torch.float32) if train_weight else None
+    launch(rms_norm_backward, programs, device, *matrices(dx, dy, x), strided(weight), partial, count, width, eps, offset,
+           cast_first, STAGES=stages, **tile.options)
+    return [dx] if partial is None or weight is None else [dx, sum_rows(partial, weight.dtype)]

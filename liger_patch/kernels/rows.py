@@ -15,7 +15,7 @@ from liger_patch.kernels.tiles import row_tile
 def empty_rows_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An output in the memory order of `x`, so that a transposed input needs no copy, but with unbroken rows."""
     out = torch.empty_like(x, dtype=dtype)
-    return out if out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
+    return out if out.stride()[-1] == 1 else x.new_empty(x.shape, dtype=dtype)
 
 
 def matrices(out: Tensor, *others: Tensor) -> list[tuple]:

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from liger_patch import hardware
-from liger_patch.kernels.launcher import cdiv, launch, opaque, power_of_two, strided
+from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
 from liger_patch.kernels.rope import copy_columns, load_pairs, store_pairs
 from liger_patch.kernels.tiles import row_tile
 
@@ -139,10 +138,9 @@ def mla_rope_quantise(
     q_scale: tl.tensor, kv_scale: tl.tensor, q_scale_tensor: tl.tensor, kv_scale_tensor: tl.tensor,
     q_rope_end: tl.tensor, k_rope_end: tl.tensor, q_nope_end: tl.tensor, tokens: tl.tensor, limit: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, ROTARY: tl.constexpr, Q_NOPE: tl.constexpr, K_NOPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
-    if DEPENDENT:
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
     program = tl.program_id(0)
@@ -173,7 +171,7 @@ def rotate_and_cache(
 ) -> None:
     (tokens, q_heads, size), k_heads, (limit, rotary) = q.shape, k.shape[1], table.shape
     pages, page = (0, 1) if k_cache is None else k_cache.shape[:2]
-    tile = row_tile("serving_rope", size // 2, q.device)
+    tile = row_tile("rope", size // 2, q.device)
     q_programs, k_programs = (cdiv(tokens * heads, tile.rows) for heads in (q_heads, k_heads))
     tensors = (q_out, k_out, k_cache, v_cache, q, k, v, positions, offsets, slots, table)
     launch(rope_cached_rotate, q_programs + k_programs * (1 if v is None else 2), q.device, *map(strided, tensors),
@@ -194,9 +192,7 @@ def rotate_and_quantise(
     ends = [0]
     for heads, tile in ((q_heads, rope), (k_heads, rope), (q_heads, nope), (k_heads, nope)):
         ends.append(ends[-1] + cdiv(tokens * heads, tile.rows))
-    gpu = hardware.of(device)
-    dependent = dependent and gpu.vendor == "nvidia" and gpu.arch >= 90
     launch(mla_rope_quantise, ends[4], device, tuple(map(strided, outputs)), tuple(map(strided, parts)),
            strided(positions), strided(table), errors, q_scale, kv_scale, q_scale_tensor, kv_scale_tensor, *ends[1:4],
-           tokens, len(table), q_heads, k_heads, rotary, q_nope, k_nope, interleaved, dependent, rope.rows, nope.rows,
-           power_of_two(rotary // 2), num_warps=rope.warps, **({"launch_pdl": True} if dependent else {}))
+           tokens, len(table), q_heads, k_heads, rotary, q_nope, k_nope, interleaved, rope.rows, nope.rows,
+           power_of_two(rotary // 2), num_warps=rope.warps, **(overlapping(device) if dependent else {"OVERLAP": False}))

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch import hardware
-from liger_patch.kernels.launcher import cdiv, launch, opaque
-from liger_patch.kernels.math import LOWEST, exp
+from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping
+from liger_patch.kernels.math import LOWEST, exp, wait_for_previous_kernel
 from liger_patch.kernels.rows import along, group_tile, in_group
 from liger_patch.kernels.tiles import ROW_RULES, row_tile
 
@@ -39,44 +39,62 @@ def softmax_backward(
 
 
 @triton.jit
-def _load(x: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor, width: tl.tensor, fill: tl.constexpr) -> tl.tensor:
-    pointers = x[0] + row // count * x[1] + row % count * x[2] + columns * x[3]
-    return tl.load(pointers, columns < width, other=fill).to(tl.float32)
+def _row(x: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return x[0] + row // count * x[1] + row % count * x[2] + columns.to(tl.int64) * x[3]
+
+
+@triton.jit
+def _block(x: tl.tuple, dy: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """A block of `x` and one of `dy`, as they are stored; the forward pass has no `dy` and gets `x` twice."""
+    values = tl.load(_row(x, row, count, columns), columns < width, other=-float("inf") if dy is None else 0)
+    return values, values if dy is None else tl.load(_row(dy, row, count, columns), columns < width, other=0)
 
 
 @triton.jit
 def _publish_summary(
     board: tl.tensor, x: tl.tuple, dy: tl.tuple, row: tl.tensor, split: tl.tensor, count: tl.tensor, width: tl.tensor,
     blocks: tl.tensor, BLOCK: tl.constexpr,
-) -> None:
-    """One split's maximum and sum of exponentials, taken online; in the backward pass, its sum of y * dy."""
+) -> tl.tuple:
+    """One split's maximum and sum of exponentials, taken online; in the backward pass, its sum of y * dy.
+
+    Returns the split's first block, which it reads last.
+    """
     top, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    values = tl.zeros([BLOCK], x[0].dtype.element_ty)
+    upstream = values if dy is None else tl.zeros([BLOCK], dy[0].dtype.element_ty)
     for block in range(blocks):
-        columns = (split * blocks + block).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        values, upstream = _block(x, dy, row, count, ((split + 1) * blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK), width)
         if dy is None:
-            values = _load(x, row, count, columns, width, -float("inf"))
-            new_top = tl.maximum(top, tl.max(values))
-            total = total * exp(top - new_top) + tl.sum(exp(values - new_top))
+            new_top = tl.maximum(top, tl.max(values.to(tl.float32)))
+            total = total * exp(top - new_top) + tl.sum(exp(values.to(tl.float32) - new_top))
             top = new_top
         else:
-            total += tl.sum(_load(x, row, count, columns, width, 0) * _load(dy, row, count, columns, width, 0))
+            total += tl.sum(values.to(tl.float32) * upstream.to(tl.float32))
     tl.store(board + split, top.to(tl.int32, bitcast=True))
     tl.store(board + MOST_SPLITS + split, total.to(tl.int32, bitcast=True))
+    return values, upstream
 
 
-@triton.jit(do_not_specialize=["count", "splits", "blocks", "patience"])
+@triton.jit
+def _finish(values: tl.tensor, upstream: tl.tensor, top: tl.tensor, total: tl.tensor, FORWARD: tl.constexpr) -> tl.tensor:
+    values = values.to(tl.float32)
+    return exp(values - top) * (1 / total) if FORWARD else values * (upstream.to(tl.float32) - total)
+
+
+@triton.jit(do_not_specialize=["count", "splits", "patience"])
 def softmax_wide(
     out: tl.tuple, x: tl.tuple, dy: tl.tuple, boards: tl.tensor, count: tl.tensor, width: tl.tensor,
-    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, BLOCK: tl.constexpr,
+    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, BLOCK: tl.constexpr, KEEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """The forward pass or, given `dy` and the saved output as `x`, the backward pass.
 
-    A row's programs exchange their summaries within the launch, so that the second read finds each split still in
-    the L2 cache; two launches would read the tensor from memory twice.
+    A row's programs exchange their summaries within the launch, so that each still has its split at hand to finish;
+    two launches would read the tensor from memory twice.
     """
+    wait_for_previous_kernel(OVERLAP)
     row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
     board = boards + row * (3 * MOST_SPLITS)
-    _publish_summary(board, x, dy, row, split, count, width, blocks, BLOCK)
+    values, upstream = _publish_summary(board, x, dy, row, split, count, width, blocks, BLOCK)
     arrived = tl.atomic_add(board + 2 * MOST_SPLITS, 1) + 1
     while (arrived < splits) & (patience > 0):
         arrived = tl.atomic_add(board + 2 * MOST_SPLITS, 0, sem="acquire")
@@ -85,37 +103,40 @@ def softmax_wide(
         # Nothing promises that the others are running, so do their part rather than wait for ever. The bits are equal.
         for other in range(splits):
             _publish_summary(board, x, dy, row, tl.cast(other, tl.int32), count, width, blocks, BLOCK)
+        values, upstream = _block(x, dy, row, count, split * blocks * BLOCK + tl.arange(0, BLOCK), width)
         tl.debug_barrier()
     each = tl.arange(0, MOST_SPLITS)
     tops = tl.where(each < splits, tl.load(board + each, volatile=True).to(tl.float32, bitcast=True), LOWEST)
     totals = tl.load(board + MOST_SPLITS + each, volatile=True).to(tl.float32, bitcast=True)
     top = tl.max(tops)
     total = tl.sum(totals * exp(tops - top))
-    for block in range(blocks):
-        columns = (split * blocks + block).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        values = _load(x, row, count, columns, width, 0)
-        if dy is None:
-            values = exp(values - top) * (1 / total)
-        else:
-            values *= _load(dy, row, count, columns, width, 0) - total
-        tl.store(out[0] + row // count * out[1] + row % count * out[2] + columns * out[3], values, columns < width)
+    if KEEP:
+        columns = split * blocks * BLOCK + tl.arange(0, BLOCK)
+        tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width)
+    for block in range(KEEP, blocks):
+        columns = (split * blocks + block) * BLOCK + tl.arange(0, BLOCK)
+        values, upstream = _block(x, dy, row, count, columns, width)
+        tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width, eviction_policy="evict_first")
+
+
+X = (32, 1, None)
 
 
 def _launch(dim: int, out: Tensor, x: Tensor, dy: Tensor | None) -> Tensor:
-    width, rule = x.shape[dim], "softmax" if dy is None else "softmax_backward"
+    width = x.shape[dim]
     groups, count, views = along(dim, out, x) if dy is None else along(dim, out, dy, x)
-    if width <= ROW_RULES[rule].widest:
-        tile = row_tile(rule, width, x.device)
+    if width <= ROW_RULES["softmax"].widest:
+        tile = row_tile("softmax", width, x.device)
         kernel = softmax_forward if dy is None else softmax_backward
         launch(kernel, groups * cdiv(count, tile.rows), x.device, *views, count, width, **tile.options)
         return out
     tile, gpu = row_tile("softmax_wide", width, x.device), hardware.of(x.device)
-    blocks = cdiv(width, tile.block * min(MOST_SPLITS.value, gpu.processors))
+    blocks = cdiv(width, tile.block * min(X[0], gpu.processors))
     splits = cdiv(width, tile.block * blocks)
     boards = x.new_zeros(groups * count, 3 * MOST_SPLITS.value, dtype=torch.int32)
     patience = 0 if x.is_cpu else 1000 * blocks  # the interpreter runs one program at a time
     launch(softmax_wide, groups * count * splits, x.device, views[0], views[-1], None if dy is None else views[1],
-           boards, count, width, splits, blocks, patience, tile.block, num_warps=tile.warps)
+           boards, count, width, splits, blocks, patience, tile.block, X[1], num_warps=tile.warps, **overlapping(x.device), **({'maxnreg': X[2]} if X[2] else {}))
     return out
 
 

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_cuda
 
-from liger_patch import hardware
+from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LN2, LOG2E, approximate, exp, exp2, sigmoid
 from liger_patch.kernels.rows import at, element_tile, empty_rows_like, launch_elementwise, matrices
-from liger_patch.kernels.tiles import row_tile
+from liger_patch.kernels.tiles import row_tile, walk
 
 
 @triton.jit
@@ -82,13 +82,13 @@ def softplus_gate_forward(
 @triton.jit(do_not_specialize=["count", "walkers"])
 def softplus_gate_backward(
     da: tl.tuple, dy: tl.tuple, a: tl.tuple, count: tl.tensor, width: tl.tensor, a_log: tl.tuple, dt_bias: tl.tuple,
-    partial: tl.tensor, walkers: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    partial: tl.tensor, walkers: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     walker = tl.program_id(0) % walkers
     columns = (tl.program_id(0) // walkers).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rate, bias = _gate_parameters(a_log, dt_bias, columns, width)
     da_log, dbias = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
-    for tile in range(walker, tl.cdiv(count, ROWS), walkers):
+    for tile in tl.range(walker, tl.cdiv(count, ROWS), walkers, num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
         inside = (rows < count)[:, None] & (columns < width)[None, :]
         values = tl.load(at(a, rows, columns), inside, other=0).to(tl.float32) + bias
@@ -112,7 +112,7 @@ def forward(x: Tensor, base_two: bool) -> Tensor:
 @opaque(lambda dy, x, base_two: empty_rows_like(x))
 def backward(dy: Tensor, x: Tensor, base_two: bool) -> Tensor:
     dx = empty_rows_like(x)
-    launch_elementwise(softplus_backward, "softplus_backward", (dx, dy, x), base_two)
+    launch_elementwise(softplus_backward, "softplus", (dx, dy, x), base_two)
     return dx
 
 
@@ -128,8 +128,8 @@ def gate_backward(dy: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tupl
     """The gradient of `a`, and those of `a_log` and `dt_bias` stacked in fp32."""
     da, width = empty_rows_like(a), a.shape[-1]
     count, tile = a.numel() // width, row_tile("softplus_gate_backward", width, a.device)
-    walkers = min(cdiv(count, tile.rows), 4 * hardware.of(a.device).processors)
-    partial = dy.new_empty(walkers, 2, width)
+    walkers, stages = walk(tile, cdiv(count, tile.rows), a.element_size() + 4, a.device)
+    partial = dy.new_empty(walkers, 2 * width)
     launch(softplus_gate_backward, walkers * cdiv(width, tile.block), a.device, *matrices(da, dy, a), count, width,
-           strided(a_log), strided(dt_bias), partial, walkers, **tile.options)
-    return da, partial.sum(0)
+           strided(a_log), strided(dt_bias), partial, walkers, STAGES=stages, **tile.options)
+    return da, sum_rows(partial, torch.float32).view(2, width)

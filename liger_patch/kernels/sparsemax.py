@@ -57,17 +57,16 @@ def _project(z: tl.tensor, threshold: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def sparsemax_forward(
-    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    FOLD: tl.constexpr,
+    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     group, rows = group_tile(tl.program_id(0), count, ROWS)
     columns = tl.arange(0, BLOCK)
     inside = (rows < count)[:, None] & (columns < width)[None, :]
     values = _load(x, group, rows, columns, inside)
     threshold = tl.full([ROWS, 1], -1, tl.float32)
-    if FOLD > 1:
+    if BLOCK >= 1024:
         # Any part of a row has a threshold no higher than the whole row's, and its local maxima usually have the same.
-        peaks = tl.max(tl.reshape(values, [ROWS, FOLD, BLOCK // FOLD]), 1)
+        peaks = tl.max(tl.reshape(values, [ROWS, 8, BLOCK // 8]), 1)
         shift = _shift(peaks)
         threshold = _solve(peaks - shift, threshold)
     else:
@@ -136,18 +135,14 @@ def sparsemax_backward(
             tl.store(in_group(dx, group, rows, start + first), tl.where(kept, values - mean, 0), inside)
 
 
-FOLD = 8
-
-
 @opaque(lambda x, dim, dtype: x.new_empty(x.shape, dtype=dtype))
 def forward(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=dtype), x.shape[dim]
     groups, count, views = along(dim, out, x)
     wide = width > ROW_RULES["sparsemax"].widest
     tile = row_tile("sparsemax_wide" if wide else "sparsemax", width, x.device)
-    options = tile.options if wide else tile.options | {"FOLD": FOLD if tile.block >= 1024 else 1}
     launch(sparsemax_wide_forward if wide else sparsemax_forward, groups * cdiv(count, tile.rows), x.device, *views,
-           count, width, **options)
+           count, width, **tile.options)
     return out
 
 

@@ -1,5 +1,6 @@
 """How much work one program takes. `benchmarks/tune.py` times the candidates for these tables."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -18,21 +19,17 @@ ROW_RULES = {
     "rms_norm": RowRule(2048, 16, 32768),
     "rms_norm_backward": RowRule(4096, 16, 32768),
     "glu": RowRule(1024, 8, 1024),
-    "glu_backward": RowRule(1024, 8, 1024),
-    "softplus": RowRule(2048, 16, 2048),
-    "softplus_backward": RowRule(1024, 8, 1024),
-    "softplus_gate_backward": RowRule(2048, 8, 256),
+    "softplus": RowRule(2048, 8, 2048),
+    "softplus_gate_backward": RowRule(2048, 16, 256),
     "rope": RowRule(1024, 8, 1024),
-    "serving_rope": RowRule(1024, 8, 1024),
-    "mla_rope": RowRule(4096, 16, 4096),
-    "softmax": RowRule(2048, 32, 32768),
-    "softmax_backward": RowRule(2048, 16, 32768),
+    "mla_rope": RowRule(2048, 16, 4096),
+    "softmax": RowRule(4096, 64, 32768),
     "softmax_wide": RowRule(1, 32, 8192),
-    "sparsemax": RowRule(1024, 32, 32768),
-    "sparsemax_backward": RowRule(2048, 32, 32768),
-    "sparsemax_wide": RowRule(1, 16, 4096),
-    "cross_entropy": RowRule(4096, 16, 16384),
-    "cross_entropy_backward": RowRule(4096, 16, 4096),
+    "sparsemax": RowRule(1024, 16, 4096),
+    "sparsemax_backward": RowRule(1024, 32, 32768),
+    "sparsemax_wide": RowRule(1, 16, 8192),
+    "cross_entropy": RowRule(4096, 32, 16384),
+    "cross_entropy_backward": RowRule(4096, 32, 4096),
 }
 
 
@@ -40,19 +37,30 @@ class RowTile(NamedTuple):
     rows: int
     block: int
     warps: int
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "BLOCK": self.block, "num_warps": self.warps}
+    options: dict[str, int]  # the same three, as a launch takes them
 
 
 def row_tile(kernel: str, width: int, device: torch.device) -> RowTile:
-    rule, vendor = ROW_RULES[kernel], hardware.of(device).vendor
+    return _row_tile(ROW_RULES[kernel], width, hardware.of(device).vendor)
+
+
+@functools.lru_cache(1024)
+def _row_tile(rule: RowRule, width: int, vendor: str) -> RowTile:
     block = min(power_of_two(width), rule.widest)
     # The interpreter's time follows the number of programs, hardly their size.
     rows = max(1, rule.elements * (8 if vendor == "cpu" else 1) // block)
-    lanes = 64 if vendor == "amd" else 32
-    return RowTile(rows, block, max(1, min(rows * block // rule.per_thread, 1024) // lanes))
+    warps = max(1, min(rows * block // rule.per_thread, 1024) // (64 if vendor == "amd" else 32))
+    return RowTile(rows, block, warps, {"ROWS": rows, "BLOCK": block, "num_warps": warps})
+
+
+def walk(tile: RowTile, tiles: int, bytes_per_element: int, device: torch.device) -> tuple[int, int]:
+    """For a kernel whose programs each walk over many tiles: how many programs, and how many tiles are in flight."""
+    gpu = hardware.of(device)
+    stages = 3 if 4 * tile.rows * tile.block * bytes_per_element < gpu.shared_memory else 1
+    return min(tiles, gpu.processors * max(1, WALKING_WARPS // tile.warps)), stages
+
+
+WALKING_WARPS = 16
 
 
 class AttentionTile(NamedTuple):
@@ -61,22 +69,20 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     apart: bool = False  # dk and dv in separate launches, where the registers cannot hold both
-    loops: int = 1
-    tma: bool = False
     registers: int | None = None
 
     @property
     def options(self) -> dict[str, int]:
-        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages, "LOOPS": self.loops} | ({"maxnreg": self.registers} if self.registers else {})
+        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": self.registers} if self.registers else {})
 
 
 T = AttentionTile
 # Table -> bytes in one padded head -> kernel -> tile. Only "hopper" was timed; the others are sized to fit.
 ATTENTION_TILES = {
     "hopper": {
-        128: {"forward": T(128, 64, 4, 3), "dq": T(128, 64, 4, 3), "dkv": T(64, 64, 4, 3), "decode": T(16, 64, 4, 3)},
-        256: {"forward": T(128, 128, 8, 3), "dq": T(128, 64, 8, 3), "dkv": T(64, 128, 8, 3), "decode": T(16, 64, 4, 3)},
-        512: {"forward": T(128, 64, 8, 2), "dq": T(128, 32, 8, 2), "dkv": T(32, 128, 8, 2, True),
+        128: {"forward": T(64, 64, 4, 3), "dq": T(64, 64, 4, 3), "dkv": T(64, 64, 4, 3), "decode": T(16, 64, 4, 3)},
+        256: {"forward": T(64, 64, 4, 3), "dq": T(128, 64, 8, 3), "dkv": T(64, 64, 4, 2), "decode": T(16, 64, 4, 3)},
+        512: {"forward": T(64, 64, 4, 3), "dq": T(128, 32, 8, 3), "dkv": T(32, 128, 8, 3, True),
               "decode": T(16, 32, 4, 3)},
     },
     "small": {
@@ -107,5 +113,5 @@ def attention_tile(kernel: str, q: torch.Tensor) -> AttentionTile:
         table = "fp32"
     else:
         table = "hopper" if (gpu.vendor, gpu.arch) == ("nvidia", 90) else "small"
-    head_bytes = padded_head(q.shape[-1]) * q.element_size()
-    return next(row for size, row in ATTENTION_TILES[table].items() if head_bytes <= size)[kernel]
+    rows, head_bytes = ATTENTION_TILES[table], padded_head(q.shape[-1]) * q.element_size()
+    return (rows.get(head_bytes) or rows[min(size for size in rows if size > head_bytes)])[kernel]

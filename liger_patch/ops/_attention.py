@@ -7,7 +7,6 @@ from torch import Tensor
 
 from liger_patch import kernels, registry
 from liger_patch.ops import _checks as check
-from liger_patch.ops import _cudnn as cudnn
 from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, present, select
 from liger_patch.reference.attend import visible_keys
 from liger_patch.registry import Implementation
@@ -48,14 +47,12 @@ def attention(
             raise ValueError(f"attention: document_ids cover {keys} keys, too few to place {queries} queries")
     window = None if window is not None and window >= max(queries, keys) else window
     ranged = key_ranges is not None or document_ids is not None or padding_mask is not None
-    traits = present(not_causal=not causal, unequal_lengths=queries != keys, huge_head=q.shape[3] > LARGEST_HEAD)
-    traits += present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
-    if not traits and cudnn.recurs(q, k, v):
-        traits = ("recurring",)
+    shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": q.shape[3] > LARGEST_HEAD}
+    traits = present(**shapes, window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
     masks = {"padding_mask": padding_mask, "document_ids": document_ids, "key_ranges": key_ranges}
     run = select("attention", traits, q=q, k=k, v=v, sinks=sinks, **masks)
     key_mask = None if padding_mask is None else padding_mask.bool()
-    key_ranges = _narrowed(key_ranges, document_ids, key_mask, queries, keys) if keys else None
+    key_ranges = _narrowed(key_ranges, document_ids, key_mask, queries, keys) if ranged and keys else None
     return run(q, k, v, scale, bool(causal), window, softcap, sinks, key_ranges, key_mask)
 
 
@@ -75,7 +72,8 @@ def checked_operands(
     check.tensor(op, "v", v, k.shape)
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise ValueError(f"{op}: {q.shape[1]} query heads cannot be grouped over {k.shape[1]} key heads; expected a multiple")
-    q, k, v = q.to(autocast_dtype(q)), k.to(autocast_dtype(k)), v.to(autocast_dtype(v))
+    if not q.dtype == k.dtype == v.dtype == autocast_dtype(q):
+        q, k, v = (x.to(autocast_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"{op}: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one dtype, or autocast")
     if sinks is not None:
@@ -106,61 +104,35 @@ def _narrowed(
 
 
 class _Attention(torch.autograd.Function):
-    """Our kernels and cuDNN save the same tensors, because a checkpoint's replay may get the other of the two."""
-
     @staticmethod
     def forward(
         ctx: Any,
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        softcap: float | None,
         sinks: Tensor | None,
-        ranges: Tensor | None,
+        key_ranges: Tensor | None,
         key_mask: Tensor | None,
-        settings: tuple[float, bool, int | None, float | None],
-        use_cudnn: bool,
     ) -> Tensor:
-        if use_cudnn:
-            out, lse = cudnn.forward(q, k, v, settings[0])
-        else:
-            out, lse = kernels.attention.forward(q, k, v, sinks, ranges, key_mask, *settings)
-        ctx.save_for_backward(out, lse, q, k, v, sinks, ranges, key_mask)
-        ctx.settings, ctx.use_cudnn = settings, use_cudnn
+        ctx.settings = scale, causal, window, softcap
+        out, lse = kernels.attention.forward(q, k, v, sinks, key_ranges, key_mask, scale, causal, window, softcap)
+        ctx.save_for_backward(sinks, out, lse, q, k, v, key_ranges, key_mask)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("attention")
-        out, lse, q, k, v, sinks, ranges, key_mask = ctx.saved_tensors
-        if ctx.use_cudnn:
-            return *cudnn.backward(dout, out, lse, q, k, v, ctx.settings[0]), *[None] * 5
-        if sinks is None and ranges is None and ctx.settings[1:] == (True, None, None):
-            cudnn.count_backward(q, k, v)
-        dq, dk, dv, statistics = kernels.attention.backward(dout, out, lse, q, k, v, ranges, key_mask, *ctx.settings)
+        sinks, *saved = ctx.saved_tensors
+        dq, dk, dv, statistics = kernels.attention.backward(dout, *saved, *ctx.settings)
         dsinks = None
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[7]:
             weights = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - statistics[:, :, 0])
             dsinks = -(weights * statistics[:, :, 1]).sum((0, 2)).to(sinks.dtype)
-        return dq, dk, dv, dsinks, None, None, None, None
-
-
-def _flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    causal: bool,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    key_ranges: Tensor | None,
-    key_mask: Tensor | None,
-) -> Tensor:
-    return _Attention.apply(q, k, v, sinks, key_ranges, key_mask, (scale, causal, window, softcap), False)
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, *_: object) -> Tensor:
-    return _Attention.apply(q, k, v, None, None, None, (scale, True, None, None), True)
+        return dq, dk, dv, None, None, None, None, dsinks, None, None
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, *rest: Any) -> Tensor:
@@ -174,11 +146,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: i
     return F.scaled_dot_product_attention(q, k, v, visible | ~sees, scale=scale) * sees
 
 
-_MASKS = ("not_causal", "unequal_lengths", "window", "key_ranges", "key_mask", "recurring")
-define("attention", _flash, (*_MASKS, "softcap", "sinks"))
+_MASKS = ("not_causal", "unequal_lengths", "window", "key_ranges", "key_mask")
+define("attention", lambda *args: _Attention.apply(*args), (*_MASKS, "softcap", "sinks"))
 registry.register(Implementation("attention", "torch_sdpa", _sdpa, priority=10, handles=(*_MASKS, "huge_head")))
-registry.register(
-    Implementation(
-        "attention", "cudnn", _cudnn, priority=30, hardware={"nvidia": 90}, dtypes=cudnn.DTYPES, needs=("recurring",)
-    )
-)

@@ -19,11 +19,15 @@ def tensor(
         raise TypeError(f"{op}: {name} is a {type(value).__name__}; expected a tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{op}: {name} is {value.dtype}; expected {' or '.join(map(str, dtypes))}")
-    if shape is not None and (
-        value.dim() != len(shape)
-        or any(not isinstance(want, str) and want != got for want, got in zip(shape, value.shape, strict=True))
-    ):
+    if shape is not None and not _fits(value.shape, shape):
         raise ValueError(f"{op}: {name} has shape {list(value.shape)}; expected [{', '.join(map(str, shape))}]")
+
+
+def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    for got, want in zip(actual, wanted, strict=False):
+        if type(want) is not str and got != want:
+            return False
+    return len(actual) == len(wanted)
 
 
 def rows(op: str, name: str, value: Tensor) -> None:

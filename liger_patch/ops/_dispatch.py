@@ -42,7 +42,7 @@ def select(op: str, traits: tuple[str, ...] = (), /, **tensors: Tensor | None) -
 
 def present(**options: object) -> tuple[str, ...]:
     """The names of the options in use, as the traits of a call."""
-    return tuple(name for name, value in options.items() if value is not None and value is not False)
+    return tuple([name for name, value in options.items() if value is not None and value is not False])
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:

@@ -17,7 +17,12 @@ from tests.support import DEVICE, ON_GPU
 def computed(monkeypatch):
     """One entry for each time that the full logits were formed."""
     times, dense = [], lazy_logits._dense
-    monkeypatch.setattr(lazy_logits, "_dense", lambda *args: (times.append(1), dense(*args))[1])
+
+    def counted(hidden, weight, *rest):
+        times.extend([1] * (len(weight) == VOCABULARY))  # and not the tiny model of the check before patching
+        return dense(hidden, weight, *rest)
+
+    monkeypatch.setattr(lazy_logits, "_dense", counted)
     return times
 
 

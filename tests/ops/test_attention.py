@@ -4,11 +4,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 from liger_patch import hardware, ops, reference
 from liger_patch.kernels.attention import forward_pass
-from liger_patch.ops import _cudnn
 from liger_patch.testing.accuracy import assert_matches
 from tests.support import BF16, DEVICE, FP16, FP32, ON_GPU, each_dtype, each_layout, laid_out, randint, randn, tensor
 
@@ -48,6 +46,7 @@ MASKS = {
     "not causal": lambda: {"causal": False},
     "window of two": lambda: {"window": 2},
     "window": lambda: {"window": LENGTH - 30},
+    "short window": lambda: {"window": 65},
     "window both ways": lambda: {"window": 40, "causal": False},
     "documents": lambda: {"document_ids": documents()},
     "documents both ways": lambda: {"document_ids": documents(), "causal": False},
@@ -67,7 +66,7 @@ MASKS = {
 @pytest.mark.parametrize("size", [8, 64, 96, 128, 256])
 def test_causal(size, dtype, launched):
     check(*inputs(size=size, dtype=dtype, batch=1))
-    assert set(launched) == {"attention_forward", "attention_dq", "attention_query_tiles", "attention_dkv"}
+    assert set(launched) == {"attention_forward", "attention_dq", "attention_dkv"}
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
@@ -93,6 +92,7 @@ def test_grouped_heads(heads, processors, monkeypatch):
 @pytest.mark.parametrize(("queries", "keys"), [(2, 2), (1, 130), (40, 130), (130, 40)])
 def test_the_last_query_sits_at_the_last_key(queries, keys, causal):
     check(*inputs(queries, keys), causal=causal)
+    check(*inputs(queries, keys), causal=causal, window=33)
 
 
 @each_dtype
@@ -145,27 +145,17 @@ def test_tiles_outside_the_mask_are_skipped(monkeypatch):
     assert len(steps) == 2 + 3 * 3  # of 32 tiles of 64 queries by 32 keys
 
 
+@pytest.mark.parametrize("shift", [1, 8])
+def test_inputs_that_start_off_a_16_byte_line_or_are_expanded(shift):
+    q, k, v = inputs(70)
+    check(q, k, v)  # the binary for aligned inputs must not be reused
+    q, k = (F.pad(x.detach().transpose(1, 2).flatten(), (shift, 0))[shift:].view(2, 70, -1, 64).transpose(1, 2) for x in (q, k))
+    check(q.requires_grad_(), k.requires_grad_(), v)
+    check(q, k, v[:1].detach().expand(2, -1, -1, -1))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
-def test_cudnn_takes_over_a_recurring_shape_even_under_a_checkpoint(size, backend, launched, monkeypatch):
-    backend("auto")
-    monkeypatch.setattr(_cudnn, "_recurring", set())
-    q, k, v = inputs(1024, heads=(32, 8), size=size)
-    before = checkpoint(ops.attention, q, k, v, use_reentrant=False)
-    first = torch.autograd.grad(ops.attention(q, k, v).sum(), (q, k, v))
-    for _ in range(_cudnn.STREAK - 1):
-        again = torch.autograd.grad(ops.attention(q, k, v).sum(), (q, k, v))
-    assert all(map(torch.equal, first, again))
-    launched.clear()
-    check(q, k, v)
-    assert not launched
-    # The replay now runs on cuDNN and feeds our backward pass.
-    for replayed, ours in zip(torch.autograd.grad(before.sum(), (q, k, v)), first, strict=True):
-        assert (replayed - ours).float().norm() < 0.02 * ours.float().norm()
-    torch.use_deterministic_algorithms(True)
-    try:
-        launched.clear()
-        ops.attention(q, k, v)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert launched == ["attention_forward"]
+def test_keys_past_two_to_the_31_elements():
+    q, k, v = (torch.randn(17, heads, n, 128, device="cuda", dtype=BF16) for heads, n in ((8, 1), (8, 2**17), (8, 2**17)))
+    for attend in (partial(ops.attention, window=300), partial(ops.decode_attention, window=300, splits=2)):
+        assert torch.equal(attend(q, k, v)[-1:], attend(q[-1:], k[-1:], v[-1:]))

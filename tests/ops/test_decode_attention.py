@@ -56,7 +56,7 @@ def test_groups(heads):
     assert_matches(ops.decode_attention, partial(row_by_row, spans=WHOLE), *inputs(heads))
 
 
-@pytest.mark.parametrize(("name", "splits"), [(None, 1), (None, 3), (None, 35), ("torch", None)])
+@pytest.mark.parametrize(("name", "splits"), [(None, 1), (None, 3), (None, 67), ("torch", None)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants(variant, name, splits, backend):
     if name:

@@ -19,7 +19,7 @@ def check(x, weight, **kind):
 @pytest.mark.parametrize("shape", [(3, 700, 64), (9, 1152), (5, 37)])
 def test_values_and_gradients(shape, kind, dtype, launched):
     check(randn(*shape, dtype=dtype), randn(shape[-1], dtype=dtype), **KINDS[kind])
-    assert launched == ["rms_norm_forward", "rms_norm_backward"]
+    assert launched == ["rms_norm_forward", "rms_norm_backward", "column_sums"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

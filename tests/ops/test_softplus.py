@@ -47,7 +47,7 @@ def test_strided_inputs(layout):
 def test_gate(shape, dtype, launched):
     a, a_log, dt_bias = randn(*shape, dtype=dtype, scale=8), randn(shape[-1]), randn(shape[-1], dtype=dtype)
     assert_matches(ops.softplus_gate, reference.softplus_gate, a, a_log, dt_bias)
-    assert launched == ["softplus_gate_forward", "softplus_gate_backward"]
+    assert launched == ["softplus_gate_forward", "softplus_gate_backward", "column_sums"]
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_patch import hardware
 from liger_patch.kernels.attention.common import (
-    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, tiled,
+    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LOG2E, exp2
@@ -35,7 +35,7 @@ def attention_dq(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, ranges: tl.tuple, key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     aligned = tl.cdiv(queries, ALIGNMENT) * ALIGNMENT
     row, rank = place(rows, aligned // QUERIES, HEADS_TOGETHER)
@@ -55,34 +55,18 @@ def attention_dq(
     lo, hi = key_range(ranges, batch, query, queries, keys, behind, ahead)
     first, whole_first, whole_end, end = key_tiles(lo, hi, query < queries, keys, KEYS)
     gradient = tl.zeros([QUERIES, PADDED], tl.float32)
-    for phase in tl.static_range(LOOPS):
-        if LOOPS == 1:
-            steps = end - first
-        elif phase == 0:
-            steps = whole_end - whole_first
-        else:
-            steps = end - first - (whole_end - whole_first)
-        for step in range(steps):
-            if LOOPS == 1:
-                tile = first + step
-            elif phase == 0:
-                tile = whole_first + step
-            else:
-                tile = first + step + tl.where(first + step < whole_first, 0, whole_end - whole_first)
-            k_tile = load_tile(k, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
-            v_tile = load_tile(v, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
-            scores, factor = scores_of(q_tile, k_tile, scale, softcap)
-            dweights = product(upstream, tl.trans(v_tile), None)
-            weights = exp2(scores * factor - log_total[:, None])
-            key = tile * KEYS + tl.arange(0, KEYS)
-            if LOOPS == 1:
-                if (tile < whole_first) | (tile >= whole_end):
-                    weights = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), weights, 0)
-            elif phase == 1:
-                weights = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), weights, 0)
-            if key_mask is not None:
-                weights = tl.where(real_keys(key_mask, batch, key, keys)[None, :], weights, 0)
-            gradient = product(_score_gradient(weights, dweights - mean[:, None], scores, softcap), k_tile, gradient)
+    for tile in range(first, end):
+        k_tile = load_tile(k, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+        v_tile = load_tile(v, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+        scores, factor = scores_of(q_tile, k_tile, scale, softcap)
+        dweights = product(upstream, tl.trans(v_tile), None)
+        weights = exp2(scores * factor - log_total[:, None])
+        key = tile * KEYS + tl.arange(0, KEYS)
+        if (tile < whole_first) | (tile >= whole_end):
+            weights = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), weights, 0)
+        if key_mask is not None:
+            weights = tl.where(real_keys(key_mask, batch, key, keys)[None, :], weights, 0)
+        gradient = product(_score_gradient(weights, dweights - mean[:, None], scores, softcap), k_tile, gradient)
     store_tile(dq, batch, head, start, queries, gradient * scale, SIZE)
 
 
@@ -111,7 +95,7 @@ def attention_query_tiles(
     mine = bounds + tl.program_id(0) * 4
     tl.store(mine, first_tile)
     tl.store(mine + 1, whole_first_tile)
-    tl.store(mine + 2, tl.maximum(tl.max(whole_end) // QUERIES, whole_first_tile))
+    tl.store(mine + 2, tl.max(whole_end) // QUERIES)
     tl.store(mine + 3, end_tile)
 
 
@@ -121,7 +105,7 @@ def attention_dkv(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, ranges: tl.tuple, key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SHARE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """Sums over `SHARE` query heads of one group. Scores are transposed here, so that keys run down the rows."""
     tiles, aligned = tl.cdiv(keys, KEYS), tl.cdiv(queries, ALIGNMENT) * ALIGNMENT
@@ -131,46 +115,36 @@ def attention_dkv(
     k_tile = load_tile(k, batch, part * SHARE // GROUP, start, keys, KEYS, SIZE, PADDED)
     if dk is not None:
         v_tile = load_tile(v, batch, part * SHARE // GROUP, start, keys, KEYS, SIZE, PADDED)
-    mine = bounds + (batch * tiles + rank) * 4
-    first, whole_first, whole_end, end = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
+    if bounds is not None:
+        mine = bounds + (batch * tiles + rank) * 4
+        first, whole_first, whole_end, end = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
+    else:
+        level = start - (keys - queries)  # the query that sits at the tile's first key
+        first = tl.maximum(level - ahead, 0) // QUERIES
+        whole_first = tl.cdiv(tl.maximum(level + KEYS - 1 - ahead, 0), QUERIES)
+        whole_end = tl.maximum(level + behind + 1, 0) // QUERIES
+        end = tl.cdiv(tl.minimum(tl.maximum(level + KEYS + behind, 0), queries), QUERIES)
 
     k_gradient, v_gradient = tl.zeros([KEYS, PADDED], tl.float32), tl.zeros([KEYS, PADDED], tl.float32)
-    for phase in tl.static_range(LOOPS):
-        if LOOPS == 1:
-            steps = end - first
-        elif phase == 0:
-            steps = whole_end - whole_first
-        else:
-            steps = end - first - (whole_end - whole_first)
-        for turn in range(steps * SHARE):
-            step, head = turn // SHARE, part * SHARE + turn % SHARE
-            if LOOPS == 1:
-                tile = first + step
-            elif phase == 0:
-                tile = whole_first + step
-            else:
-                tile = first + step + tl.where(first + step < whole_first, 0, whole_end - whole_first)
-            query = tile * QUERIES + tl.arange(0, QUERIES)
-            q_tile = load_tile(q, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
-            upstream = load_tile(dout, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
-            theirs = statistics + (batch * HEADS + head).to(tl.int64) * 2 * aligned + query
-            log_total = tl.load(theirs)
-            scores, factor = scores_of(k_tile, q_tile, scale, softcap)
-            if dk is not None:
-                mean = tl.load(theirs + aligned)
-                dweights = product(v_tile, tl.trans(upstream), None)
-            weights = exp2(scores * factor - log_total[None, :])
-            if LOOPS == 1:
-                if (tile < whole_first) | (tile >= whole_end):
-                    lo, hi = key_range(ranges, batch, query[None, :], queries, keys, behind, ahead)
-                    weights = tl.where((key[:, None] >= lo) & (key[:, None] < hi), weights, 0)
-            elif phase == 1:
-                lo, hi = key_range(ranges, batch, query[None, :], queries, keys, behind, ahead)
-                weights = tl.where((key[:, None] >= lo) & (key[:, None] < hi), weights, 0)
-            if dv is not None:
-                v_gradient = product(weights, upstream, v_gradient)
-            if dk is not None:
-                k_gradient = product(_score_gradient(weights, dweights - mean[None, :], scores, softcap), q_tile, k_gradient)
+    for turn in range(first * SHARE, end * SHARE):
+        tile, head = turn // SHARE, part * SHARE + turn % SHARE
+        query = tile * QUERIES + tl.arange(0, QUERIES)
+        q_tile = load_tile(q, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
+        upstream = load_tile(dout, batch, head, tile * QUERIES, queries, QUERIES, SIZE, PADDED)
+        theirs = statistics + (batch * HEADS + head).to(tl.int64) * 2 * aligned + query
+        log_total = tl.load(theirs)
+        scores, factor = scores_of(k_tile, q_tile, scale, softcap)
+        if dk is not None:
+            mean = tl.load(theirs + aligned)
+            dweights = product(v_tile, tl.trans(upstream), None)
+        weights = exp2(scores * factor - log_total[None, :])
+        if (tile < whole_first) | (tile >= whole_end):
+            lo, hi = key_range(ranges, batch, query[None, :], queries, keys, behind, ahead)
+            weights = tl.where((key[:, None] >= lo) & (key[:, None] < hi), weights, 0)
+        if dv is not None:
+            v_gradient = product(weights, upstream, v_gradient)
+        if dk is not None:
+            k_gradient = product(_score_gradient(weights, dweights - mean[None, :], scores, softcap), q_tile, k_gradient)
 
     if key_mask is not None:  # keys do not mix, so a masked one can be dropped at the end
         real = real_keys(key_mask, batch, key, keys)[:, None]
@@ -201,18 +175,19 @@ def backward(
 
     tile = attention_tile("dq", q)
     launch(attention_dq, batch * heads * statistics.shape[3] // tile.queries, device, strided(dq), statistics,
-           tiled(dout, tile.queries, tile), tiled(out, tile.queries, tile), lse, tiled(q, tile.queries, tile),
-           tiled(k, tile.keys, tile), tiled(v, tile.keys, tile), *shared, batch * heads, *sizes, **tile.options)
+           strided(dout), strided(out), lse, strided(q), streamed(k, tile.keys), streamed(v, tile.keys),
+           *shared, batch * heads, *sizes, **tile.options)
 
     tile = attention_tile("dkv", q)
-    tiles = cdiv(keys, tile.keys)
-    bounds = q.new_empty(batch * tiles, 4, dtype=torch.int32)
-    launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths, tile.queries, tile.keys, 1024)
+    tiles, bounds = cdiv(keys, tile.keys), None
+    if ranges is not None:
+        bounds = q.new_empty(batch * tiles, 4, dtype=torch.int32)
+        launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths, tile.queries, tile.keys, 1024)
     # With few key heads a program for each would leave the GPU idle, so each query head then gets its own.
     spread = group > 1 and batch * kv_heads * tiles < 1.5 * hardware.of(device).processors
     parts = lse.new_empty(2, batch, heads, keys, size) if spread else (dk, dv)
     rows = batch * (heads if spread else kv_heads)
-    inputs = [tiled(t, n, tile) for t, n in ((dout, tile.queries), (q, tile.queries), (k, tile.keys), (v, tile.keys))]
+    inputs = streamed(dout, tile.queries), streamed(q, tile.queries), strided(k), strided(v)
     for k_part, v_part in ((parts[0], None), (None, parts[1])) if tile.apart else ((parts[0], parts[1]),):
         launch(attention_dkv, rows * tiles, device, strided(k_part), strided(v_part), statistics, bounds, *inputs,
                *shared, rows, *sizes, 1 if spread else group, **tile.options)

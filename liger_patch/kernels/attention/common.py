@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from liger_patch.kernels.launcher import strided
+from liger_patch import hardware
 from liger_patch.kernels.math import LOG2E, rough_tanh, tanh
-from liger_patch.kernels.tiles import AttentionTile, padded_head
+from liger_patch.kernels.tiles import padded_head
 
 LENGTHS = ["queries", "keys", "behind", "ahead", "rows"]  # arguments that must not cause a recompilation
 # Programs go through this many heads at a time, longest first: short ones fill the tail, and the L2 cache is shared.
@@ -27,11 +27,18 @@ def band(queries: int, keys: int, causal: bool, window: int | None) -> tuple[int
     return reach, 0 if causal else reach
 
 
-def tiled(x: Tensor, rows: int, tile: AttentionTile) -> Any:
-    """`[B,H,S,D]` as `load_tile` takes it."""
-    if tile.tma:
-        return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, padded_head(x.shape[3])])
-    return strided(x)
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`streamed` has checked all that Triton would check again here."""
+
+
+def streamed(x: Tensor, rows: int) -> Any:
+    """`[B,H,S,D]` as `load_tile` takes it inside a loop: through Hopper's copy engine where that can address it."""
+    gpu, strides = hardware.of(x.device), x.stride()
+    addressable = strides[3] == 1 and 0 not in strides and (strides[0] | strides[1] | strides[2]) % 8 == 0
+    if gpu.arch == 90 and gpu.vendor == "nvidia" and x.element_size() == 2 and addressable and x.data_ptr() % 16 == 0:
+        return _Descriptor(x, x.shape, strides, [1, 1, rows, padded_head(x.shape[3])])
+    return x, *strides
 
 
 @triton.jit

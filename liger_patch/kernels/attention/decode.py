@@ -8,12 +8,12 @@ from torch import Tensor
 from liger_patch import hardware
 from liger_patch.kernels.attention.common import load_tile, scores_of
 from liger_patch.kernels.attention.forward_pass import extend_softmax, finish_softmax, start_softmax
-from liger_patch.kernels.launcher import cdiv, launch, opaque, power_of_two, strided
-from liger_patch.kernels.math import LOWEST, exp
+from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
+from liger_patch.kernels.math import LOWEST, exp, wait_for_previous_kernel
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 RUN_MULTIPLE = tl.constexpr(64)  # part of the op's definition: the reference cuts the keys at the same places
-PER_SM = 2
+PROGRAMS_PER_PROCESSOR = 2
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def decode_partials(
     starts: tl.tuple, lengths: tl.tuple, positions: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     keys: tl.tensor, position: tl.tensor, window: tl.tensor, splits: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """The query heads of one group are the rows of a tile, so they share one read of k and v."""
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
@@ -78,8 +78,9 @@ def decode_partials(
 @triton.jit(do_not_specialize=["splits"])
 def decode_merge(
     out: tl.tensor, outputs: tl.tuple, lse: tl.tensor, splits: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED).to(tl.int64)
     corner = outputs[0] + row // HEADS * outputs[1] + row % HEADS * outputs[2]
     top, total, mixed = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32), tl.zeros([PADDED], tl.float32)
@@ -99,7 +100,7 @@ def decode_merge(
 def splits_to_fill(q: Tensor, k: Tensor, window: int | None) -> int:
     """As many splits as give every processor its programs in one wave, while each keeps a useful run of keys."""
     keys = k.shape[2] if window is None else min(window, k.shape[2])
-    return max(1, min(PER_SM * hardware.of(q.device).processors // (q.shape[0] * k.shape[1]), keys // 128))
+    return max(1, min(PROGRAMS_PER_PROCESSOR * hardware.of(q.device).processors // (q.shape[0] * k.shape[1]), keys // 128))
 
 
 def _launch_partials(
@@ -117,7 +118,7 @@ def _launch_partials(
 def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:
     batch, heads, splits, size = outputs.shape
     launch(decode_merge, batch * heads, out.device, out, strided(outputs), lse.contiguous(), splits,
-           heads, size, power_of_two(size), 32)
+           heads, size, power_of_two(size), 64, **overlapping(out.device))
     return out
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch.kernels.attention.common import (
-    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, tiled,
+    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LN2, LOG2E, LOWEST, exp2
@@ -43,7 +43,7 @@ def attention_forward(
     key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, LOOPS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(queries, QUERIES)
     row, rank = place(rows, tiles, HEADS_TOGETHER)
@@ -58,32 +58,16 @@ def attention_forward(
         sink = tl.zeros([QUERIES], tl.float32) + tl.load(sinks[0] + head * sinks[1]).to(tl.float32)
     top, total = start_softmax(sink)
     mixed = tl.zeros([QUERIES, PADDED], tl.float32)
-    for phase in tl.static_range(LOOPS):
-        if LOOPS == 1:
-            steps = end - first
-        elif phase == 0:
-            steps = whole_end - whole_first
-        else:
-            steps = end - first - (whole_end - whole_first)
-        for step in range(steps):
-            if LOOPS == 1:
-                tile = first + step
-            elif phase == 0:
-                tile = whole_first + step
-            else:
-                tile = first + step + tl.where(first + step < whole_first, 0, whole_end - whole_first)
-            k_tile = load_tile(k, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
-            v_tile = load_tile(v, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
-            scores, factor = scores_of(q_tile, k_tile, scale, softcap)
-            key = tile * KEYS + tl.arange(0, KEYS)
-            if LOOPS == 1:
-                if (tile < whole_first) | (tile >= whole_end):
-                    scores = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), scores, -float("inf"))
-            elif phase == 1:
-                scores = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), scores, -float("inf"))
-            if key_mask is not None:
-                scores = tl.where(real_keys(key_mask, batch, key, keys)[None, :], scores, -float("inf"))
-            mixed, top, total = extend_softmax(mixed, top, total, scores, factor, v_tile)
+    for tile in range(first, end):
+        k_tile = load_tile(k, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+        v_tile = load_tile(v, batch, head // GROUP, tile * KEYS, keys, KEYS, SIZE, PADDED)
+        scores, factor = scores_of(q_tile, k_tile, scale, softcap)
+        key = tile * KEYS + tl.arange(0, KEYS)
+        if (tile < whole_first) | (tile >= whole_end):
+            scores = tl.where((key[None, :] >= lo[:, None]) & (key[None, :] < hi[:, None]), scores, -float("inf"))
+        if key_mask is not None:
+            scores = tl.where(real_keys(key_mask, batch, key, keys)[None, :], scores, -float("inf"))
+        mixed, top, total = extend_softmax(mixed, top, total, scores, factor, v_tile)
 
     mixed, log_total = finish_softmax(mixed, top, total)
     store_tile(out, batch, head, start, queries, mixed, SIZE)
@@ -106,7 +90,7 @@ def forward(
     out, lse = _outputs(q)
     (batch, heads, queries, size), keys, tile = q.shape, k.shape[2], attention_tile("forward", q)
     launch(attention_forward, batch * heads * cdiv(queries, tile.queries), q.device, strided(out), lse,
-           tiled(q, tile.queries, tile), tiled(k, tile.keys, tile), tiled(v, tile.keys, tile),
+           strided(q), streamed(k, tile.keys), streamed(v, tile.keys),
            strided(sinks), strided(ranges), strided(key_mask), scale, softcap,
            queries, keys, *band(queries, keys, causal, window), batch * heads,
            heads, heads // k.shape[1], size, padded_head(size), **tile.options)
