@@ -127,9 +127,18 @@ def flex(length: int, first_key: Tensor | None, window: int | None, softcap: flo
 
 
 def attention(
-    batch: int, length: int, q_heads: int, kv_heads: int, size: int, window: int | None = None, softcap: float | None = None
+    batch: int,
+    length: int,
+    q_heads: int,
+    kv_heads: int,
+    size: int,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Case:
-    arms = {"ours": functools.partial(ops.attention, window=window, softcap=softcap), "flex": flex(length, None, window, softcap)}
+    arms = {
+        "ours": functools.partial(ops.attention, window=window, softcap=softcap),
+        "flex": flex(length, None, window, softcap),
+    }
     if not window and not softcap:
         arms |= {"cudnn": sdpa(SDPBackend.CUDNN_ATTENTION, True), "flash2": sdpa(SDPBackend.FLASH_ATTENTION, True)}
     work = 4 * batch * q_heads * size * sum(min(n + 1, window or length) for n in range(length))
@@ -141,7 +150,9 @@ def packed_attention() -> Case:
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
     first_key = bounds[:-1].repeat_interleave(bounds.diff())
     ranges = torch.stack([first_key, bounds[1:].repeat_interleave(bounds.diff())], 1)[None]
-    varlen = peer("torch.nn.attention.varlen", "varlen_attn", bounds, bounds, max(lengths), max(lengths), window_size=(-1, 0))
+    varlen = peer(
+        "torch.nn.attention.varlen", "varlen_attn", bounds, bounds, max(lengths), max(lengths), window_size=(-1, 0)
+    )
     arms = {
         "ours": functools.partial(ops.attention, key_ranges=ranges),
         "varlen": lambda *qkv: varlen(*(x.squeeze(0).transpose(0, 1) for x in qkv)).transpose(0, 1)[None],
@@ -152,8 +163,13 @@ def packed_attention() -> Case:
 
 def decode(batch: int, keys: int, variants: bool = False) -> Case:
     q, k, v = (randn(batch, *shape, 128, grad=False) for shape in ((32, 1), (8, keys), (8, keys)))
-    options: dict[str, Any] = {"softcap": 50.0, "window": keys - 1, "sinks": randn(32, grad=False) - 8} if variants else {}
-    arms = {"ours": functools.partial(ops.decode_attention, **options), "cudnn": sdpa(SDPBackend.CUDNN_ATTENTION, False)}
+    options: dict[str, Any] = (
+        {"softcap": 50.0, "window": keys - 1, "sinks": randn(32, grad=False) - 8} if variants else {}
+    )
+    arms = {
+        "ours": functools.partial(ops.decode_attention, **options),
+        "cudnn": sdpa(SDPBackend.CUDNN_ATTENTION, False),
+    }
     return Case((q, k, v), arms, (2 * k.nbytes,))
 
 
@@ -197,5 +213,7 @@ CASES: dict[str, Callable[[], Case]] = {
         for b, n in ((1, 4096), (1, 65536), (32, 4096))
     },
     "cross_entropy 4096x128256": cross_entropy,
-    **{f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))},
+    **{
+        f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))
+    },
 }

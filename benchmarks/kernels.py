@@ -64,7 +64,9 @@ def measure(name: str, arms: list[str] | None, matmul_rate: float) -> tuple[dict
             values = whole()
             figures: dict[str, Any] = {"peak_mib": round((torch.cuda.max_memory_allocated() - before) / 2**20, 1)}
             ours = ours or values
-            gap = max(((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in zip(values, ours, strict=True))
+            gap = max(
+                ((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in zip(values, ours, strict=True)
+            )
             figures["gap_to_first"] = round(gap, 5)
             if not gap <= AGREEMENT:
                 problems.append(f"{name}: {arm} differs by {gap:.3f}")

@@ -25,7 +25,10 @@ def compare(family: str, layout: str, scale: table.Scale) -> list[Run]:
             truth = truth or trace
             run: Run = {"family": family, "layout": layout, "arm": arm, "precision": precision, "fault": fault}
             run |= {"held_out_before": trace.held_out_before, "held_out": trace.held_out}
-            run |= {"distances": training.distances(trace, truth), "losses": [round(x, 7) for x in trace.losses.tolist()]}
+            run |= {
+                "distances": training.distances(trace, truth),
+                "losses": [round(x, 7) for x in trace.losses.tolist()],
+            }
             runs.append(run)
     print(f"trained {family} {layout}", flush=True)
     return runs

@@ -25,7 +25,9 @@ def draw(runs: list[Run], heading: str, path: Path) -> None:
             style = STYLES[run["arm"], run["precision"]]
             losses.plot(run["losses"], label=f"{run['arm']} {run['precision']}", **style)
             if run is not shown[0]:
-                gaps.semilogy([max(abs(a - b), 1e-7) for a, b in zip(run["losses"], shown[0]["losses"], strict=True)], **style)
+                gaps.semilogy(
+                    [max(abs(a - b), 1e-7) for a, b in zip(run["losses"], shown[0]["losses"], strict=True)], **style
+                )
         losses.set_title(family)
         gaps.set_xlabel("step")
     axes[0, 0].set_ylabel("training loss")

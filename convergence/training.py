@@ -79,4 +79,6 @@ _batches = functools.cache(data.batches)
 def _evaluate(model: Any, batch: dict[str, Tensor]) -> tuple[float, Tensor]:
     output, targets = model(**batch, use_cache=False), batch["labels"][:, 1:]
     counted = targets != -100
-    return output.loss.item(), F.cross_entropy(output.logits[:, :-1][counted].float(), targets[counted], reduction="none")
+    return output.loss.item(), F.cross_entropy(
+        output.logits[:, :-1][counted].float(), targets[counted], reduction="none"
+    )

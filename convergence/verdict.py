@@ -18,7 +18,9 @@ def judge(runs: list[Run]) -> list[str]:
     for run in (run for run in runs if run["arm"] == "patched"):
         bounds = _bounds(runs, run["family"], run["precision"])
         run["shares"] = {name: distance / bounds[name] for name, distance in run["distances"].items()}
-        run["failures"] = [f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1]
+        run["failures"] = [
+            f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1
+        ]
         if not run["held_out"] < (1 - LEAST_FALL) * run["held_out_before"]:
             run["failures"].append("the loss did not fall")
         if run["fault"] is None:
@@ -29,7 +31,9 @@ def judge(runs: list[Run]) -> list[str]:
 
 
 def title(run: Run) -> str:
-    return " ".join(filter(None, (run["family"], run["layout"], run["precision"], run["fault"] and f"({run['fault']})")))
+    return " ".join(
+        filter(None, (run["family"], run["layout"], run["precision"], run["fault"] and f"({run['fault']})"))
+    )
 
 
 def _bounds(runs: list[Run], family: str, precision: str) -> dict[str, float]:

@@ -91,6 +91,16 @@ def choose(op: str, device: torch.device, dtype: torch.dtype, traits: tuple[str,
     return _table[op][_chosen_name(op, device, dtype, traits)].function
 
 
+def all_on_triton(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a plain call of each of `ops` goes to our kernel, so that a fused path may launch them directly."""
+    if getattr(_thread, "references_only", False):
+        return False
+    key = (ops, device, dtype, backend(), hardware.pretended)
+    if key not in _choices:
+        _choices[key] = "triton" if all(explain(op, device, dtype).name == "triton" for op in ops) else ""
+    return bool(_choices[key])
+
+
 @contextlib.contextmanager
 def references_only() -> Iterator[None]:
     """Run this thread's calls on the references, whatever the backend and the pins."""

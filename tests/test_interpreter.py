@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from liger_patch import ops
 from liger_patch.kernels.launcher import launch
 from tests.support import BF16, DEVICE, FP32, ON_GPU, randn, tensor
 
@@ -50,7 +51,9 @@ def test_casts_round_to_nearest_and_come_back(dtype):
 
 def test_fp8_saturates_and_keeps_nan():
     x = tensor([470.0, 1000.0, -math.inf, math.nan] * 64)
-    torch.testing.assert_close(run("cast", run("cast", x, dtype=FP8))[0, :4], tensor([448, 448, -448, math.nan]), equal_nan=True)
+    torch.testing.assert_close(
+        run("cast", run("cast", x, dtype=FP8))[0, :4], tensor([448, 448, -448, math.nan]), equal_nan=True
+    )
 
 
 def test_bf16_arithmetic():
@@ -73,3 +76,8 @@ def test_masked_lanes_take_their_fill_and_are_otherwise_undefined():
 def test_float_bool_and_loop_bound_arguments():
     x = block()
     torch.testing.assert_close(run("scalars", x), x + 1.5)
+
+
+def test_it_takes_the_portable_branches_whatever_is_in_the_machine(backend, launched):
+    backend("interpret")
+    assert ops.softplus(torch.zeros(1)).item() == pytest.approx(math.log(2)) and launched == ["softplus_forward"]

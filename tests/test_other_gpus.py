@@ -60,7 +60,9 @@ def test_attention_with_every_option_fits(size, dtype, target):
     with compiling(target) as kernels:
         calls.both_passes(ops.attention, q, k, v, padding_mask=test_attention.padding((0, 5), (3, 9)), **options)
         with torch.no_grad():
-            ops.decode_attention(q[:, :, :1], k, v, starts=tensor([0, 1]), lengths=tensor([5, 9]), position=7, **options)
+            ops.decode_attention(
+                q[:, :, :1], k, v, starts=tensor([0, 1]), lengths=tensor([5, 9]), position=7, **options
+            )
     if dtype != FP32:
         matrix = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}.get(target, "mma.sync")
         forward = next(iter(kernels)).asm
@@ -77,7 +79,9 @@ def test_the_widest_rows_fit(target):
             calls.both_passes(ops.rms_norm, randn(2, width, dtype=BF16), randn(width, dtype=BF16))
         options = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4}
         calls.both_passes(ops.cross_entropy, randn(2, 128256, dtype=BF16), randint(9, 2), **options)
-        calls.both_passes(ops.linear_cross_entropy, randn(2, 8, dtype=BF16), randn(128256, 8, dtype=BF16), randint(9, 2))
+        calls.both_passes(
+            ops.linear_cross_entropy, randn(2, 8, dtype=BF16), randn(128256, 8, dtype=BF16), randint(9, 2)
+        )
 
 
 @each_target
@@ -86,7 +90,9 @@ def test_the_rotary_variants_compile(target):
     cache = torch.zeros(2, 2, 4, 2, 80, dtype=BF16 if target == "sm_80" else test_serving_rope.FP8)
     options = {"interleaved": True, "errors": tensor([0], torch.int32)}
     with compiling(target):
-        calls.both_passes(ops.rope, randn(1, 3, 5, 80), randn(1, 1, 5, 80), table[None, :5], table[None, :5], interleaved=True)
+        calls.both_passes(
+            ops.rope, randn(1, 3, 5, 80), randn(1, 1, 5, 80), table[None, :5], table[None, :5], interleaved=True
+        )
         written = {"v": k, "k_cache": cache[0], "v_cache": cache[1], "slots": positions, "k_scale": tensor(2.0)}
         ops.rope_cached(q, k, positions, table, offsets=positions, **written, **options)
         if target != "sm_80":

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from liger_patch.hf.rebinding import callees
@@ -73,6 +73,18 @@ def is_bare(module: nn.Module) -> bool:
     )
 
 
+def linear_obstacle(name: str, module: Any) -> str | None:
+    """Why a fused path cannot use this module's weight in place of calling it, or None if it can."""
+    if type(module) is not nn.Linear:
+        return f"{name} is a {type(module).__module__}.{type(module).__name__}"
+    if not is_bare(module):
+        return f"{name} is hooked"
+    weight = module._parameters.get("weight")
+    if type(weight) not in (nn.Parameter, Tensor) or "bias" not in module._parameters or weight.is_meta:
+        return f"the weight of {name} is sharded, quantised or not loaded"
+    return None
+
+
 def _set_class(module: nn.Module, cls: Any) -> None:
     old_forward = type(module).forward
     module.__class__ = cls
@@ -98,7 +110,9 @@ def _cached_subclass(stock: Any, recipe: Recipe, code_it_was_made_from: Hashable
     members = build(stock, *settings) | {"__init__": functools.wraps(stock.__init__)(__init__)}
     members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe}
     # transformers finds classes by name: in saved configs, device maps and its record of outputs.
-    return type(stock.__name__, (stock,), members | {"__module__": stock.__module__, "__qualname__": stock.__qualname__})
+    return type(
+        stock.__name__, (stock,), members | {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    )
 
 
 def _blank(stock: Any, recipe: Recipe) -> nn.Module:

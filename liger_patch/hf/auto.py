@@ -25,7 +25,9 @@ class AutoLigerModel:
             _check_supported(kwargs["config"].model_type)
         else:
             hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
-            _check_supported(PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0].get("model_type"))
+            _check_supported(
+                PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0].get("model_type")
+            )
         kwargs.setdefault("use_kernels", False)  # transformers' hub kernels would take the places of ours
         return patch(AutoModelForCausalLM.from_pretrained(pretrained_model_name_or_path, *args, **kwargs), **ours)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
 from liger_patch.hf import keyless, masks
-from liger_patch.hf.attachment import is_attached, is_bare
+from liger_patch.hf.attachment import is_attached, linear_obstacle
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
 
@@ -49,14 +49,7 @@ def loss_obstacle(model: Any) -> str | None:
 
 
 def head_obstacle(model: Any) -> str | None:
-    head = model.lm_head
-    if type(head) is not nn.Linear:
-        return f"lm_head is a {type(head).__module__}.{type(head).__name__}"
-    if not is_bare(head):
-        return "lm_head is hooked"
-    if type(head.weight) not in (nn.Parameter, Tensor) or not head.weight.is_floating_point() or head.weight.is_meta:
-        return "lm_head's weight is sharded, quantised or not loaded"
-    return None
+    return linear_obstacle("lm_head", model.lm_head)
 
 
 def _with_our_loss(model: Any, loss_op: str) -> Any:

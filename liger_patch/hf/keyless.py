@@ -21,18 +21,21 @@ class Keyless:
         padding = attention_mask[:, -labelled.shape[1] :].to(labelled.device) == 0
         # Such a query also reads the other pads, so its whole sequence has to follow the eager rule.
         self.sequences = (labelled & padding).any(1, keepdim=True)
-        self.found: dict[Tensor, tuple[Tensor, Tensor]] = {}  # a mask -> its queries; finding them waits for the device
+        self.found: dict[Tensor, tuple[Tensor, Tensor] | None] = {}  # by mask, as the search waits for the device
+
+    def queries(self, mask: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Under a compact mask: `[B,n]` flags and the places that they belong to, or None if there is no such query."""
+        if mask.shape[3] and mask not in self.found:
+            wanted = ((mask[:, 0, :, 0] >= mask[:, 0, :, 1]) & self.sequences.to(mask.device)).int()
+            most = int(wanted.sum(1).max())
+            self.found[mask] = wanted.topk(most) if most else None
+        return self.found.get(mask)
 
     def mend(self, out: Tensor, mask: Tensor, q: Tensor, keys: int, eager: Callable[[Tensor, Tensor], Any]) -> Tensor:
-        """`out` is `[B,Q,H,D]` and `mask` compact. `eager` takes some of the queries and their additive mask."""
-        if mask.shape[3] == 0:
+        """`out` is `[B,Q,H,D]`. `eager` takes some of the queries and their additive mask."""
+        if (found := self.queries(mask)) is None:
             return out
-        if mask not in self.found:
-            wanted = ((mask[:, 0, :, 0] >= mask[:, 0, :, 1]) & self.sequences.to(mask.device)).int()
-            self.found[mask] = wanted.topk(int(wanted.sum(1).max()))
-        if self.found[mask][1].shape[1] == 0:
-            return out
-        wanted, queries = (x[:, :, None, None].expand(-1, -1, *out.shape[2:]) for x in self.found[mask])
+        wanted, places = (x[:, :, None, None].expand(-1, -1, *out.shape[2:]) for x in found)
         closed = q.new_full((1, 1, 1, keys), torch.finfo(q.dtype).min)
-        spread, _ = eager(q.gather(2, queries.transpose(1, 2)), closed)
-        return out.scatter(1, queries, spread.to(out.dtype).where(wanted == 1, out.gather(1, queries)))
+        spread, _ = eager(q.gather(2, places.transpose(1, 2)), closed)
+        return out.scatter(1, places, spread.to(out.dtype).where(wanted == 1, out.gather(1, places)))

@@ -8,6 +8,7 @@ from transformers import activations
 from liger_patch import ops
 from liger_patch.hf.attachment import is_bare
 from liger_patch.log import warn_once
+from liger_patch.ops._half_layers import Norm
 
 # An activation's class -> "silu", or the `approximate` of its GELU.
 _ACTIVATIONS = {
@@ -21,10 +22,17 @@ _ACTIVATIONS = {
 
 def norm_members(stock: Any, offset: float, cast_first: bool) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        eps = self.variance_epsilon if "variance_epsilon" in self.__dict__ else self.eps
-        return ops.rms_norm(hidden_states, self.weight, eps, offset=offset, cast_first=cast_first)
+        return ops.rms_norm(hidden_states, self.weight, _eps(self), offset=offset, cast_first=cast_first)
 
-    return {"forward": forward}
+    return {"forward": forward, "_liger_kind": (offset, cast_first)}
+
+
+def norm_settings(norm: Any) -> Norm:
+    return Norm(float(_eps(norm)), *norm._liger_kind)
+
+
+def _eps(norm: Any) -> float:
+    return norm.variance_epsilon if "variance_epsilon" in norm.__dict__ else norm.eps
 
 
 def mlp_members(stock: Any) -> dict[str, Any]:
@@ -32,17 +40,18 @@ def mlp_members(stock: Any) -> dict[str, Any]:
         if reason := mlp_obstacle(self):
             warn_once(f"mlp is left alone: {reason}")
             return stock.forward(self, x)
-        gate, up, kind = self.gate_proj(x), self.up_proj(x), _ACTIVATIONS[type(self.act_fn)]
+        gate, up, kind = self.gate_proj(x), self.up_proj(x), activation_of(self)
         return self.down_proj(ops.swiglu(gate, up) if kind == "silu" else ops.geglu(gate, up, approximate=kind))
 
     return {"forward": forward}
 
 
 def mlp_obstacle(mlp: Any) -> str | None:
-    if type(mlp.act_fn) not in _ACTIVATIONS:
-        return f"there is no kernel for its activation, {type(mlp.act_fn).__name__}"
-    return None if is_bare(mlp.act_fn) else "its activation is hooked"
+    activation = mlp.act_fn
+    if type(activation) not in _ACTIVATIONS:
+        return f"there is no kernel for its activation, {type(activation).__name__}"
+    return None if is_bare(activation) else "its activation is hooked"
 
 
-def mlp_op(mlp: Any) -> str:
-    return "swiglu" if _ACTIVATIONS[type(mlp.act_fn)] == "silu" else "geglu"
+def activation_of(mlp: Any) -> str:
+    return _ACTIVATIONS[type(mlp.act_fn)]

@@ -109,7 +109,8 @@ class _Defer(torch.autograd.Function):
             raise RuntimeError(f"create_graph=True cannot pass through outputs.logits; call without labels, {REMEDY}")
         needed = ctx.needs_input_grad[:3]
         hidden, weight, bias = leaves = [
-            x if x is None else x.detach().requires_grad_(need) for x, need in zip(ctx.saved_tensors, needed, strict=True)
+            x if x is None else x.detach().requires_grad_(need)
+            for x, need in zip(ctx.saved_tensors, needed, strict=True)
         ]
         with torch.enable_grad():
             _dense(hidden, weight, bias, ctx.steps).backward(upstream)
@@ -153,4 +154,6 @@ class LazyLogits(Tensor):
 
 def _is_untouched(logits: LazyLogits) -> bool:
     """Whether a step may go around this tensor's autograd node: only while that is ours, and has no hooks."""
-    return not logits.requires_grad or (type(logits.grad_fn).__name__ == "_DeferBackward" and not logits._backward_hooks)
+    return not logits.requires_grad or (
+        type(logits.grad_fn).__name__ == "_DeferBackward" and not logits._backward_hooks
+    )

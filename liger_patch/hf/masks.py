@@ -18,9 +18,9 @@ from liger_patch.hf.rebinding import callees, rebind
 from liger_patch.log import warn_once
 
 _BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
-_CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
+CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
-_UNDERSTOOD = ("config", "inputs_embeds", "attention_mask", "position_ids", "is_first_iteration", *_CACHE_NAMES)
+_UNDERSTOOD = ("config", "inputs_embeds", "attention_mask", "position_ids", "is_first_iteration", *CACHE_NAMES)
 
 
 def is_compact(mask: object) -> bool:
@@ -60,17 +60,25 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     """Call one of transformers' mask builders so that it makes a compact mask where one will do."""
     config = arguments["config"]
     understood = all(name in _UNDERSTOOD or value is None for name, value in arguments.items())
-    if not understood or not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    if (
+        not understood
+        or not getattr(config, "is_causal", True)
+        or getattr(config, "use_bidirectional_attention", False)
+    ):
         return builder(**arguments)
     positions, padding = arguments.get("position_ids"), arguments.get("attention_mask")
-    cache = next((arguments[name] for name in _CACHE_NAMES if name in arguments), None)
+    cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
     # transformers looks for packed documents only where there is neither a mask nor a cache.
     packable = padding is None and cache is None
     if not packable and _restarts(positions, padding):
         unpadded = padding is None or bool(padding.all())
-        if "flash" in (config._attn_implementation or "") and unpadded and (cache is None or not cache.get_seq_length()):
+        if (
+            "flash" in (config._attn_implementation or "")
+            and unpadded
+            and (cache is None or not cache.get_seq_length())
+        ):
             # The implementation that we replace keeps these documents apart, so we must too.
-            arguments |= {name: None for name in ("attention_mask", *_CACHE_NAMES) if name in arguments}
+            arguments |= {name: None for name in ("attention_mask", *CACHE_NAMES) if name in arguments}
             packable = True
         else:
             warn_once(

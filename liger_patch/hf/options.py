@@ -4,6 +4,8 @@ import difflib
 from dataclasses import dataclass, fields
 from typing import Any
 
+LAYER_PARTS = ("rope", "attention", "rms_norm", "mlp")  # the fused layer stands in for these
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,6 +31,7 @@ class Options:
             "mlp": self.swiglu and self.geglu,
             "loss": self.cross_entropy or self.fused_linear_cross_entropy,
         }
+        on["layer"] = all(on[part] for part in LAYER_PARTS) and self.attention_normalizer == "softmax"
         return tuple(part for part, wanted in on.items() if wanted)
 
 

@@ -5,19 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from liger_patch.hf import head, layers, masks
+from liger_patch.hf import decoder_layer, head, layers, masks
 from liger_patch.hf.attachment import attach, detach, obstacle
 from liger_patch.hf.attention import attention_members
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import Options
 
 # A part -> the end of its modules' class name, and of the attribute under which they hang.
-_SITES = {
+_SITES: dict[str, tuple[str, Any]] = {
     "rope": ("Attention", "self_attn"),
     "attention": ("Attention", "self_attn"),
     "softmax": ("Attention", "self_attn"),
     "rms_norm": ("RMSNorm", "norm"),
     "mlp": ("MLP", "mlp"),
+    "layer": ("DecoderLayer", ()),
 }
 
 
@@ -69,6 +70,8 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
         attach(module, (layers.norm_members, *family.norm))
     for module in taking("mlp"):
         attach(module, (layers.mlp_members,))
+    for module in taking("layer"):
+        attach(module, (decoder_layer.layer_members,))
     rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
     for module in rope | attention | softmax:
         normalizer = options.attention_normalizer

@@ -98,7 +98,9 @@ def record_of(model: nn.Module) -> Record | None:
 def _announce(model: Any, options: Options, placements: dict[str, Placement]) -> None:
     if options.attention_normalizer != "softmax" and (refusals := placements["attention"].refusals):
         raise RuntimeError(f"attention_normalizer={options.attention_normalizer!r} cannot be applied: {refusals[0]}")
-    losses = [f"{part} is left alone: {why}" for part, each in placements.items() for why in dict.fromkeys(each.refusals)]
+    losses = [
+        f"{part} is left alone: {why}" for part, each in placements.items() for why in dict.fromkeys(each.refusals)
+    ]
     if options.strict:
         # A model that is still loading has no weights to judge the head by.
         fusing = options.fused_linear_cross_entropy and placements["loss"].modules and not model.device.type == "meta"

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import head, layers, patcher
+from liger_patch.hf import decoder_layer, head, layers, patcher
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
 from liger_patch.hf.parts import Placement
+from liger_patch.ops import _half_layers as halves
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,22 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         refusals = placement.refusals + ["it came after patching"] * (len(placement.modules) - len(running))
         if part == "attention" and refusals:  # the layers share one mask
             running = []
+        if part == "layer":
+            obstacles = {layer: decoder_layer.layer_obstacle(layer) for layer in running}
+            running, refusals = (
+                [k for k, v in obstacles.items() if not v],
+                refusals + [v for v in obstacles.values() if v],
+            )
         notes = [f"{n} left alone, as {why}" if running else why for why, n in Counter(refusals).items()]
         if not running:
             entries.append(Entry(title, part, 0, None, None, tuple(notes or ["the model has none"])))
+            continue
+        if part == "layer":
+            fused = halves.on_kernels(model.device, model.dtype)
+            notes.append("in calls without a cache" if fused else "op by op, as the parts above are not all Triton's")
+            entries.append(
+                Entry(title, part, len(running), "decoder layer", "triton" if fused else "torch", tuple(notes))
+            )
             continue
         op, traits, remarks = _call(model, part, running[0], record.options)
         choice = registry.explain(op, model.device, model.dtype, traits)
@@ -74,7 +88,7 @@ def _entries(model: Any, family: Family) -> list[Entry]:
 def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tuple[str, ...], list[str]]:
     """The op that `module` calls for `part`, the traits of that call, and any remarks."""
     if part == "mlp":
-        return layers.mlp_op(module), (), []
+        return "swiglu" if layers.activation_of(module) == "silu" else "geglu", (), []
     if part == "softmax":
         return options.attention_normalizer, (), ["where the scores are formed, as for output_attentions"]
     if part == "attention":
@@ -85,5 +99,9 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
         return part, traits + ("huge_head",) * (module.head_dim > 256), remarks
     if part == "loss":
         reason = head.head_obstacle(model) if options.fused_linear_cross_entropy else "switched off"
-        return ("cross_entropy", (), [f"not fused with the head: {reason}"]) if reason else ("linear_cross_entropy", (), [])
+        return (
+            ("cross_entropy", (), [f"not fused with the head: {reason}"])
+            if reason
+            else ("linear_cross_entropy", (), [])
+        )
     return part, (), []

@@ -14,7 +14,7 @@ from torch import Tensor
 from liger_patch import registry
 from liger_patch.hf import parts
 from liger_patch.hf.families import Family
-from liger_patch.hf.options import Options
+from liger_patch.hf.options import LAYER_PARTS, Options
 from liger_patch.hf.rebinding import callees
 
 TOLERANCE = 1e-4  # of a tensor's norm; fp32 rounding stays a hundred times lower
@@ -40,7 +40,9 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
     if options.attention_normalizer != "softmax":
         options = dataclasses.replace(options, attention_normalizer="softmax", attention=True, softmax=True)
     tiny = _shrunk(config)
-    classes = [family.cls(suffix) for suffix in ("RMSNorm", "MLP", "Attention", family.decoder, "ForCausalLM")]
+    classes = [
+        family.cls(suffix) for suffix in ("RMSNorm", "MLP", "Attention", "DecoderLayer", family.decoder, "ForCausalLM")
+    ]
     code = tuple(function for cls in classes for function in (cls.forward, *callees(cls.forward).values()))
     key = (repr(vars(tiny)), code, options)
     if key not in _verdicts:
@@ -51,9 +53,14 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
             torch.autocast("cpu", enabled=False),
             registry.references_only(),
         ):
-            # One run clears them all, nearly always. Only if it fails is each part tried alone.
-            alone = options.parts if _fault(tiny, family, options, options.parts) else ()
-            faults = {part: _fault(tiny, family, options, (part,)) for part in alone}
+            # Two runs clear them all, nearly always: the fused layer would hide the parts that it stands in for.
+            # Only if one fails is each part tried alone.
+            groups = {options.parts, tuple(part for part in options.parts if part != "layer")}
+            alone = options.parts if any(_fault(tiny, family, options, group) for group in groups) else ()
+            faults = {part: _fault(tiny, family, options, (part,)) for part in alone if part != "layer"}
+            if "layer" in alone:
+                missing = next((f"it needs {part}" for part in LAYER_PARTS if faults[part]), None)
+                faults["layer"] = missing or _fault(tiny, family, options, (*LAYER_PARTS, "layer"))
         together = dict.fromkeys(alone, "together, the replacements differ from the stock model")
         _verdicts[key] = {part: fault for part, fault in faults.items() if fault} or together
     return _verdicts[key]
@@ -81,7 +88,9 @@ def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]
     except Exception as error:
         return f"the check against the stock model raised {type(error).__name__}: {error}"
     floor = 1e-2 * min(value.norm() for value in expected[:2])  # for gradients that are zero but for rounding
-    error_share = torch.stack([(a - e).norm() / (e.norm() + floor) for a, e in zip(actual, expected, strict=True)]).max()
+    error_share = torch.stack(
+        [(a - e).norm() / (e.norm() + floor) for a, e in zip(actual, expected, strict=True)]
+    ).max()
     return None if error_share <= TOLERANCE else f"on a tiny model it differs from the stock one by {error_share:.1e}"
 
 

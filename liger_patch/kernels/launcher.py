@@ -61,7 +61,7 @@ def _signature(argument: Any) -> Any:
 def overlapping(device: torch.device) -> dict[str, bool]:
     """The options of a short kernel that follows another, and whose launch can hide behind it on Hopper and later."""
     gpu = hardware.of(device)
-    return {"OVERLAP": True, "launch_pdl": True} if gpu.vendor == "nvidia" and gpu.arch >= 90 else {"OVERLAP": False}
+    return {"launch_pdl": True} if gpu.vendor == "nvidia" and gpu.arch >= 90 else {}
 
 
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:

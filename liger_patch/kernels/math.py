@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
-from triton.language.target_info import is_cuda
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -12,10 +12,17 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
+def wait_for_previous_kernel() -> None:
     """A kernel launched with `launcher.overlapping` calls this before it touches memory."""
-    if OVERLAP:
+    if cuda_capability_geq(9):
         gdc_wait()
+
+
+@triton.jit
+def let_next_kernel_start() -> None:
+    """If the next kernel is launched with `launcher.overlapping`, it may now get as far as its wait."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.math import let_next_kernel_start
 from liger_patch.kernels.rows import at, empty_rows_like, matrices
 from liger_patch.kernels.tiles import row_tile, walk
 
@@ -35,10 +36,11 @@ def rms_norm_forward(
 
 @triton.jit(do_not_specialize=["count"])
 def rms_norm_backward(
-    dx: tl.tuple, dy: tl.tuple, x: tl.tuple, weight: tl.tuple, partial_dweight: tl.tensor,
+    dx: tl.tuple, dy: tl.tuple, x: tl.tuple, addend: tl.tuple, weight: tl.tuple, partial_dweight: tl.tensor,
     count: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
+    let_next_kernel_start()
     columns = tl.arange(0, BLOCK)
     gain = 1.0
     if weight is not None:
@@ -53,7 +55,10 @@ def rms_norm_backward(
         scale = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1) / width + eps), 0)[:, None]
         normed, dnormed = values * scale, upstream * gain
         along_row = tl.sum(dnormed * normed, 1)[:, None] / width
-        tl.store(at(dx, rows, columns), (dnormed - normed * along_row) * scale, inside)
+        gradient = (dnormed - normed * along_row) * scale
+        if addend is not None:
+            gradient += tl.load(at(addend, rows, columns), inside, other=0).to(tl.float32)
+        tl.store(at(dx, rows, columns), gradient, inside)
         if partial_dweight is not None:
             if CAST_FIRST:
                 normed = normed.to(x[0].dtype.element_ty).to(tl.float32)
@@ -62,14 +67,16 @@ def rms_norm_backward(
         tl.store(partial_dweight + tl.program_id(0) * width + columns, tl.sum(dweight, 0), columns < width)
 
 
-def _output(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool) -> Tensor:
+def _output(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool, dtype: torch.dtype | None) -> Tensor:
     promoted = cast_first and weight is not None and weight.dtype != x.dtype
-    return empty_rows_like(x, torch.float32 if promoted else x.dtype)
+    return empty_rows_like(x, dtype or (torch.float32 if promoted else x.dtype))
 
 
 @opaque(_output)
-def forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool) -> Tensor:
-    out, width = _output(x, weight, eps, offset, cast_first), x.shape[-1]
+def forward(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool, dtype: torch.dtype | None
+) -> Tensor:
+    out, width = _output(x, weight, eps, offset, cast_first, dtype), x.shape[-1]
     count, tile = x.numel() // width, row_tile("rms_norm", width, x.device)
     launch(rms_norm_forward, cdiv(count, tile.rows), x.device, *matrices(out, x), strided(weight), count, width, eps,
            offset, cast_first, **tile.options)
@@ -82,13 +89,16 @@ def _gradients(dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool,
 
 @opaque(_gradients)
 def backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, eps: float, offset: float, cast_first: bool
+    dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, eps: float, offset: float, cast_first: bool,
+    addend: Tensor | None,
 ) -> list[Tensor]:
-    """The gradient of `x`, and that of the weight if it trains."""
+    """The gradient of `x` plus `addend`, and that of the weight if it trains."""
     dx, width, device = empty_rows_like(x), x.shape[-1], x.device
     count, tile = x.numel() // width, row_tile("rms_norm_backward", width, device)
-    programs, stages = walk(tile, cdiv(count, tile.rows), x.element_size() + dy.element_size(), device)
+    read = (dy, x) if addend is None else (dy, x, addend)
+    programs, stages = walk(tile, cdiv(count, tile.rows), sum(map(Tensor.element_size, read)), device)
     partial = x.new_empty(programs, width, dtype=torch.float32) if train_weight else None
-    launch(rms_norm_backward, programs, device, *matrices(dx, dy, x), strided(weight), partial, count, width, eps, offset,
+    launch(rms_norm_backward, programs, device, *[*matrices(dx, *read), None][:4], strided(weight), partial,
+           count, width, eps, offset,
            cast_first, STAGES=stages, **tile.options)
     return [dx] if partial is None or weight is None else [dx, sum_rows(partial, weight.dtype)]

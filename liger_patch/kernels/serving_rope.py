@@ -6,9 +6,9 @@ A row is one head of one token. The grid is cut into stretches, one for each ten
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
+from liger_patch.kernels.math import let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.rope import copy_columns, load_pairs, store_pairs
 from liger_patch.kernels.tiles import row_tile
 
@@ -138,11 +138,10 @@ def mla_rope_quantise(
     q_scale: tl.tensor, kv_scale: tl.tensor, q_scale_tensor: tl.tensor, kv_scale_tensor: tl.tensor,
     q_rope_end: tl.tensor, k_rope_end: tl.tensor, q_nope_end: tl.tensor, tokens: tl.tensor, limit: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, ROTARY: tl.constexpr, Q_NOPE: tl.constexpr, K_NOPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
+    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_previous_kernel()
+    let_next_kernel_start()
     program = tl.program_id(0)
     q_scale, kv_scale = _scale(q_scale, q_scale_tensor), _scale(kv_scale, kv_scale_tensor)
     if program < q_rope_end:
@@ -195,4 +194,4 @@ def rotate_and_quantise(
     launch(mla_rope_quantise, ends[4], device, tuple(map(strided, outputs)), tuple(map(strided, parts)),
            strided(positions), strided(table), errors, q_scale, kv_scale, q_scale_tensor, kv_scale_tensor, *ends[1:4],
            tokens, len(table), q_heads, k_heads, rotary, q_nope, k_nope, interleaved, rope.rows, nope.rows,
-           power_of_two(rotary // 2), num_warps=rope.warps, **(overlapping(device) if dependent else {"OVERLAP": False}))
+           power_of_two(rotary // 2), num_warps=rope.warps, **(overlapping(device) if dependent else {}))

@@ -84,14 +84,14 @@ def _finish(values: tl.tensor, upstream: tl.tensor, top: tl.tensor, total: tl.te
 @triton.jit(do_not_specialize=["count", "splits", "patience"])
 def softmax_wide(
     out: tl.tuple, x: tl.tuple, dy: tl.tuple, boards: tl.tensor, count: tl.tensor, width: tl.tensor,
-    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, BLOCK: tl.constexpr, KEEP: tl.constexpr, OVERLAP: tl.constexpr,
+    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:
     """The forward pass or, given `dy` and the saved output as `x`, the backward pass.
 
     A row's programs exchange their summaries within the launch, so that each still has its split at hand to finish;
     two launches would read the tensor from memory twice.
     """
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel()
     row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
     board = boards + row * (3 * MOST_SPLITS)
     values, upstream = _publish_summary(board, x, dy, row, split, count, width, blocks, BLOCK)
@@ -110,16 +110,12 @@ def softmax_wide(
     totals = tl.load(board + MOST_SPLITS + each, volatile=True).to(tl.float32, bitcast=True)
     top = tl.max(tops)
     total = tl.sum(totals * exp(tops - top))
-    if KEEP:
-        columns = split * blocks * BLOCK + tl.arange(0, BLOCK)
-        tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width)
-    for block in range(KEEP, blocks):
+    columns = split * blocks * BLOCK + tl.arange(0, BLOCK)
+    tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width)
+    for block in range(1, blocks):
         columns = (split * blocks + block) * BLOCK + tl.arange(0, BLOCK)
         values, upstream = _block(x, dy, row, count, columns, width)
-        tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width, eviction_policy="evict_first")
-
-
-X = (32, 1, None)
+        tl.store(_row(out, row, count, columns), _finish(values, upstream, top, total, dy is None), columns < width)
 
 
 def _launch(dim: int, out: Tensor, x: Tensor, dy: Tensor | None) -> Tensor:
@@ -131,12 +127,12 @@ def _launch(dim: int, out: Tensor, x: Tensor, dy: Tensor | None) -> Tensor:
         launch(kernel, groups * cdiv(count, tile.rows), x.device, *views, count, width, **tile.options)
         return out
     tile, gpu = row_tile("softmax_wide", width, x.device), hardware.of(x.device)
-    blocks = cdiv(width, tile.block * min(X[0], gpu.processors))
+    blocks = cdiv(width, tile.block * min(MOST_SPLITS.value, gpu.processors))
     splits = cdiv(width, tile.block * blocks)
     boards = x.new_zeros(groups * count, 3 * MOST_SPLITS.value, dtype=torch.int32)
     patience = 0 if x.is_cpu else 1000 * blocks  # the interpreter runs one program at a time
     launch(softmax_wide, groups * count * splits, x.device, views[0], views[-1], None if dy is None else views[1],
-           boards, count, width, splits, blocks, patience, tile.block, X[1], num_warps=tile.warps, **overlapping(x.device), **({'maxnreg': X[2]} if X[2] else {}))
+           boards, count, width, splits, blocks, patience, tile.block, num_warps=tile.warps, **overlapping(x.device))
     return out
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_patch.kernels.launcher import cdiv, launch, opaque
 from liger_patch.kernels.rows import along, group_tile, in_group
-from liger_patch.kernels.tiles import ROW_RULES, row_tile
+from liger_patch.kernels.tiles import ROW_RULES, RowTile, row_tile
 
 
 @triton.jit
@@ -135,12 +135,17 @@ def sparsemax_backward(
             tl.store(in_group(dx, group, rows, start + first), tl.where(kept, values - mean, 0), inside)
 
 
+def _wide_tile(width: int, device: torch.device) -> RowTile:
+    # Solving on the peaks must stay cheap beside a pass over the row.
+    return row_tile("sparsemax_wide", max(4096, width // 4), device)
+
+
 @opaque(lambda x, dim, dtype: x.new_empty(x.shape, dtype=dtype))
 def forward(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=dtype), x.shape[dim]
     groups, count, views = along(dim, out, x)
     wide = width > ROW_RULES["sparsemax"].widest
-    tile = row_tile("sparsemax_wide" if wide else "sparsemax", width, x.device)
+    tile = _wide_tile(width, x.device) if wide else row_tile("sparsemax", width, x.device)
     launch(sparsemax_wide_forward if wide else sparsemax_forward, groups * cdiv(count, tile.rows), x.device, *views,
            count, width, **tile.options)
     return out
@@ -151,6 +156,6 @@ def backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     dx, width = y.new_empty(y.shape, dtype=dtype), y.shape[dim]
     groups, count, views = along(dim, dx, dy, y)
     wide = width > ROW_RULES["sparsemax_backward"].widest
-    tile = row_tile("sparsemax_wide" if wide else "sparsemax_backward", width, y.device)
+    tile = _wide_tile(width, y.device) if wide else row_tile("sparsemax_backward", width, y.device)
     launch(sparsemax_backward, groups * cdiv(count, tile.rows), y.device, *views, count, width, wide, **tile.options)
     return dx

@@ -17,14 +17,14 @@ class RowRule(NamedTuple):
 
 ROW_RULES = {
     "rms_norm": RowRule(2048, 16, 32768),
-    "rms_norm_backward": RowRule(4096, 16, 32768),
+    "rms_norm_backward": RowRule(8192, 16, 32768),
     "glu": RowRule(1024, 8, 1024),
     "softplus": RowRule(2048, 8, 2048),
-    "softplus_gate_backward": RowRule(2048, 16, 256),
+    "softplus_gate_backward": RowRule(4096, 16, 256),
     "rope": RowRule(1024, 8, 1024),
     "mla_rope": RowRule(2048, 16, 4096),
     "softmax": RowRule(4096, 64, 32768),
-    "softmax_wide": RowRule(1, 32, 8192),
+    "softmax_wide": RowRule(1, 32, 4096),
     "sparsemax": RowRule(1024, 16, 4096),
     "sparsemax_backward": RowRule(1024, 32, 32768),
     "sparsemax_wide": RowRule(1, 16, 8192),
@@ -56,11 +56,8 @@ def _row_tile(rule: RowRule, width: int, vendor: str) -> RowTile:
 def walk(tile: RowTile, tiles: int, bytes_per_element: int, device: torch.device) -> tuple[int, int]:
     """For a kernel whose programs each walk over many tiles: how many programs, and how many tiles are in flight."""
     gpu = hardware.of(device)
-    stages = 3 if 4 * tile.rows * tile.block * bytes_per_element < gpu.shared_memory else 1
-    return min(tiles, gpu.processors * max(1, WALKING_WARPS // tile.warps)), stages
-
-
-WALKING_WARPS = 16
+    stages = 3 if 3 * tile.rows * tile.block * bytes_per_element < gpu.shared_memory else 1
+    return min(tiles, gpu.processors * max(1, 16 // tile.warps)), stages  # 16 warps a processor
 
 
 class AttentionTile(NamedTuple):
@@ -69,11 +66,10 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     apart: bool = False  # dk and dv in separate launches, where the registers cannot hold both
-    registers: int | None = None
 
     @property
     def options(self) -> dict[str, int]:
-        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": self.registers} if self.registers else {})
+        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages}
 
 
 T = AttentionTile

@@ -71,7 +71,9 @@ def checked_operands(
     check.tensor(op, "k", k, (q.shape[0], "heads", "keys", q.shape[3]))
     check.tensor(op, "v", v, k.shape)
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
-        raise ValueError(f"{op}: {q.shape[1]} query heads cannot be grouped over {k.shape[1]} key heads; expected a multiple")
+        raise ValueError(
+            f"{op}: {q.shape[1]} query heads cannot be grouped over {k.shape[1]} key heads; expected a multiple"
+        )
     if not q.dtype == k.dtype == v.dtype == autocast_dtype(q):
         q, k, v = (x.to(autocast_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:

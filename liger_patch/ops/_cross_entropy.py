@@ -29,7 +29,12 @@ def cross_entropy(
     op = "cross_entropy"
     check.rows(op, "logits", logits)
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
-    run = select(op, traits_of(settings), logits=logits, labels=checked_labels(op, labels, logits, logits.shape[-1], ignore_index))
+    run = select(
+        op,
+        traits_of(settings),
+        logits=logits,
+        labels=checked_labels(op, labels, logits, logits.shape[-1], ignore_index),
+    )
     losses = run(logits.reshape(labels.numel(), logits.shape[-1]), labels.flatten().long(), *settings)
     return reduced(losses if reduction == "none" else losses.sum(), labels, ignore_index, reduction, num_items_in_batch)
 
@@ -69,7 +74,9 @@ def reduced(
     if reduction != "mean":
         return loss.view(labels.shape) if reduction == "none" else loss
     if num_items_in_batch is not None:
-        return loss / (num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch)
+        return loss / (
+            num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch
+        )
     # With no label at all, torch gives NaN and gradients of zero. Dividing by the count would make them NaN too.
     count = (labels != ignore_index).sum()
     return loss / count.clamp(min=1) + torch.where(count == 0, torch.nan, 0.0).to(loss.dtype)

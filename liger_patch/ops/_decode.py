@@ -93,7 +93,9 @@ def _decode(
         if not 0 <= position < k.shape[2]:
             raise check.OutOfRange(f"{op}: position is {position}; expected 0 to {k.shape[2] - 1}")
     ranged = lengths is not None or starts is not None or position is not None
-    traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=q.shape[3] > LARGEST_HEAD)
+    traits = present(
+        window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=q.shape[3] > LARGEST_HEAD
+    )
     run = select(op, traits, q=q, k=k, v=v, sinks=sinks, **per_row)
     return run(q, k, v, scale, starts, lengths, position, window, softcap, sinks, splits)
 

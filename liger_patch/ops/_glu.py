@@ -7,6 +7,12 @@ from liger_patch import kernels
 from liger_patch.ops import _checks as check
 from liger_patch.ops._dispatch import define, first_order_only, select
 
+ACTIVATIONS = {
+    "silu": "silu",
+    "tanh": "gelu_tanh",
+    "none": "gelu",
+}  # the kernel's names, with GELU by its `approximate`
+
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
@@ -41,4 +47,4 @@ class _Glu(torch.autograd.Function):
 
 
 define("swiglu", lambda gate, up: _Glu.apply(gate, up, "silu"))
-define("geglu", lambda gate, up, approximate: _Glu.apply(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu"))
+define("geglu", lambda gate, up, approximate: _Glu.apply(gate, up, ACTIVATIONS[approximate]))

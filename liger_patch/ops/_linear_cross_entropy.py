@@ -40,7 +40,9 @@ def linear_cross_entropy(
         check.tensor(op, "bias", bias, weight.shape[:1])
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
-            raise TypeError(f"{op}: {name} is {tensor.dtype} and hidden {hidden.dtype}; expected one dtype, or autocast")
+            raise TypeError(
+                f"{op}: {name} is {tensor.dtype} and hidden {hidden.dtype}; expected one dtype, or autocast"
+            )
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
     checked_labels(op, labels, hidden, weight.shape[0], ignore_index)
     hidden = hidden.to(autocast_dtype(hidden)).reshape(labels.numel(), hidden.shape[-1])
@@ -50,7 +52,13 @@ def linear_cross_entropy(
 
 
 def _outputs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: Tensor | None, wanted: list[bool], *_: Any
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    scale: Tensor | None,
+    wanted: list[bool],
+    *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     wide = torch.promote_types(hidden.dtype, torch.float32)
     return (
@@ -92,7 +100,9 @@ def sweep(
             torch.mm(inputs, weight.T, out=logits)
         else:
             torch.addmm(bias.to(hidden.dtype), inputs, weight.T, out=logits)
-        losses[rows] = to_gradient(logits, labels[rows], None if scale is None else scale[rows], smoothing, softcap, z_loss)
+        losses[rows] = to_gradient(
+            logits, labels[rows], None if scale is None else scale[rows], smoothing, softcap, z_loss
+        )
         if wanted[0]:
             dhidden.index_copy_(0, rows, _add_product(dhidden.new_empty(inputs.shape), logits, weight, keep=False))
         if wanted[1]:

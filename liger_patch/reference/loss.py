@@ -43,12 +43,7 @@ def linear_cross_entropy(
 
 
 def cross_entropy_to_gradient(
-    logits: Tensor,
-    labels: Tensor,
-    scale: Tensor | None,
-    label_smoothing: float,
-    softcap: float | None,
-    z_loss: float,
+    logits: Tensor, labels: Tensor, scale: Tensor | None, label_smoothing: float, softcap: float | None, z_loss: float
 ) -> Tensor:
     """The rows' losses. Given a `scale` per row, it also turns `logits` into their gradient times that scale.
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language import target_info
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -47,6 +48,7 @@ def _device_functions_callable() -> Iterator[None]:
     # Library functions such as tl.sum reach the language under the name `core`, which a launch does not rewire.
     scope = interpreter._patch_lang(tl.standard.cdiv.fn)
     scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _device_function(self.fn)(*args, **kwargs))
+    scope.set_attr(target_info, "current_target", lambda: None)  # or a GPU in the machine would bring inline PTX
     try:
         yield
     finally:

@@ -86,7 +86,10 @@ def assert_as_accurate_as_stock(ours, plain, exact):
     """The accuracy rule over a whole model. Gradients go in as one vector: a norm's 16 are too few for a statistic."""
     assert {name: value.dtype for name, value in ours.items()} == {name: value.dtype for name, value in plain.items()}
     assert_accurate(ours["logits"], plain["logits"], exact["logits"], "logits")
-    vectors = [torch.cat([each[name].flatten() / exact[name].norm() for name in list(exact)[2:]]) for each in (ours, plain, exact)]
+    vectors = [
+        torch.cat([each[name].flatten() / exact[name].norm() for name in list(exact)[2:]])
+        for each in (ours, plain, exact)
+    ]
     assert_accurate(*vectors, "gradients")
     # The loss is a mean of log-probabilities, none of which moves by more than its logits do.
     assert (ours["loss"] - exact["loss"]).abs() <= (plain["logits"].to(FP32) - exact["logits"]).square().mean().sqrt()

@@ -94,7 +94,11 @@ def test_logits_leave_torch_and_survive_inference_mode():
         expected, file = tiny()(**batch()).logits, io.BytesIO()
         torch.save(model(**batch()).logits, file)
         file.seek(0)
-        copies = [torch.load(file), copy.deepcopy(model(**batch()).logits), torch.tensor(model(**batch()).logits.tolist())]
+        copies = [
+            torch.load(file),
+            copy.deepcopy(model(**batch()).logits),
+            torch.tensor(model(**batch()).logits.tolist()),
+        ]
         copies.append(torch.from_numpy(model(**batch()).logits.cpu().numpy()))
     assert_same({i: x.to(DEVICE) for i, x in enumerate(copies)}, dict.fromkeys(range(4), expected))
 
@@ -199,7 +203,9 @@ def test_what_is_done_to_a_module_after_patching_takes_effect(meddle):
 
 
 def test_trainer_with_accumulation_and_metrics(tmp_path, computed):
-    rows = [{"input_ids": row, "labels": row.masked_fill(row < 20, -100)} for row in torch.randint(2, VOCABULARY, (8, 14))]
+    rows = [
+        {"input_ids": row, "labels": row.masked_fill(row < 20, -100)} for row in torch.randint(2, VOCABULARY, (8, 14))
+    ]
     steps = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "optim": "sgd"}
     arguments = TrainingArguments(tmp_path, learning_rate=0.5, save_strategy="no", use_cpu=not ON_GPU, **steps)
 

@@ -51,7 +51,9 @@ def test_nothing_else_is_touched(launched):
     verification._verdicts.clear()
     patch(model)
     assert torch.equal(state, torch.get_rng_state())
-    assert scopes == [dict(vars(scope)) for scope in (torch.nn.functional, modeling_llama, modeling_llama.LlamaAttention)]
+    assert scopes == [
+        dict(vars(scope)) for scope in (torch.nn.functional, modeling_llama, modeling_llama.LlamaAttention)
+    ]
     for other in (sibling, type(model)(model.config), AutoModelForCausalLM.from_config(model.config)):
         other.to(DEVICE)(**batch())
         assert is_stock(other) and not launched
@@ -76,7 +78,11 @@ def test_checkpoints_are_the_stock_files(tmp_path):
 
 @each_family
 def test_the_one_liner_covers_models_loaded_before_and_after(family, process_wide, tmp_path):
-    before, stranger, single = tiny(family), tiny("gemma" if family == "llama" else "llama"), patch(tiny(family), rope=False)
+    before, stranger, single = (
+        tiny(family),
+        tiny("gemma" if family == "llama" else "llama"),
+        patch(tiny(family), rope=False),
+    )
     before.save_pretrained(tmp_path)
     getattr(liger_patch, f"apply_liger_kernel_to_{family}")(strict=True)
     built, loaded = tiny(family), AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False).to(DEVICE)
@@ -90,7 +96,7 @@ def test_the_one_liner_covers_models_loaded_before_and_after(family, process_wid
 def test_the_one_liner_on_one_model():
     model, other = tiny(), tiny()
     apply_liger_kernel_to_llama(True, False, True, True, False, model)
-    assert [entry.part for entry in report(model).entries if not entry.modules] == ["mlp"] and is_stock(other)
+    assert [entry.part for entry in report(model).entries if not entry.modules] == ["mlp", "layer"] and is_stock(other)
     order = ["rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "geglu", "model", "options"]
     assert list(inspect.signature(liger_patch.apply_liger_kernel_to_gemma2).parameters) == order
 
@@ -147,6 +153,7 @@ def doubled(function):
 NEW_MATHS = {
     "rms_norm": (modeling_llama.LlamaRMSNorm, "forward", doubled),
     "mlp": (modeling_llama.LlamaMLP, "forward", doubled),
+    "layer": (modeling_llama.LlamaDecoderLayer, "forward", doubled),
     "rope": (modeling_llama, "apply_rotary_pos_emb", lambda f: lambda q, k, cos, sin: f(q, k, cos, -sin)),
     "attention": (modeling_llama, "eager_attention_forward", lambda f: lambda m, q, *a, **k: f(m, 2 * q, *a, **k)),
 }
@@ -158,7 +165,7 @@ def test_a_release_that_changes_the_maths_costs_that_part_alone(part, monkeypatc
     owner, name, change = NEW_MATHS[part]
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     model = patch(tiny())
-    assert [entry.part for entry in report(model).entries if not entry.modules] == [part]
+    assert [entry.part for entry in report(model).entries if not entry.modules] == [*{part: 0, "layer": 0}]
     assert f"{part} is left alone: on a tiny model it differs" in caplog.text
     assert_as_stock(tiny(), batch("packed"), model)
 
@@ -223,7 +230,9 @@ def test_a_whole_graph_compiles(layout, launched):
     model, inputs = patch(tiny("gemma2")), batch(layout)
     torch.compiler.reset()
     model.compile(fullgraph=True, backend="aot_eager")
-    assert_as_stock(tiny("gemma2"), inputs | {"labels": inputs["labels"].masked_fill(inputs["labels"] < 16, -100)}, model)
+    assert_as_stock(
+        tiny("gemma2"), inputs | {"labels": inputs["labels"].masked_fill(inputs["labels"] < 16, -100)}, model
+    )
     assert {"rms_norm_backward", "rope_rotate", "glu_backward"} <= set(launched)
     assert ("attention_dkv" in launched) == (layout != "right padded")
 
@@ -243,7 +252,9 @@ assert_as_stock(tiny("llama"), batch("left padded"), strict=True)
 
 def test_without_triton_it_works_and_says_so_once(backend, pytestconfig):
     backend("auto")
-    run = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    run = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True, cwd=pytestconfig.rootpath
+    )
     assert run.returncode == 0, run.stderr
     assert [line for line in run.stderr.splitlines() if "liger_patch:" in line] == [
         "liger_patch: running on plain torch: Triton is not installed"

@@ -48,7 +48,9 @@ def test_half_precision(family, precision):
     assert_as_accurate_as_stock(*(results(model, inputs) for model in models), exact)
 
 
-@pytest.mark.parametrize(("activation", "fused"), [("gelu", True), ("gelu_new", True), ("swish", True), ("relu", False)])
+@pytest.mark.parametrize(
+    ("activation", "fused"), [("gelu", True), ("gelu_new", True), ("swish", True), ("relu", False)]
+)
 def test_the_configs_activation_is_kept(activation, fused, launched):
     assert_as_stock(tiny(hidden_act=activation))
     assert ("glu_forward" in launched) == fused
@@ -120,6 +122,10 @@ def test_the_pretrained_smollm2(launched):
     assert ours["loss"].item() == pytest.approx(expected["loss"].item(), rel=2e-5)
     # Stock's own fp32 sum over the vocabulary is the largest error here, so the judge has to take that in fp64.
     targets = inputs["labels"][:, 1:].flatten()
-    exact = results(copy.deepcopy(stock).double(), inputs, lambda output: F.cross_entropy(output.logits[:, :-1].flatten(0, 1), targets))
+    exact = results(
+        copy.deepcopy(stock).double(),
+        inputs,
+        lambda output: F.cross_entropy(output.logits[:, :-1].flatten(0, 1), targets),
+    )
     for name, value in exact.items():
         assert (ours[name] - value).norm() <= 2 * (expected[name] - value).norm() + 1e-6 * value.norm(), name

@@ -29,7 +29,9 @@ def written_out(q, k, v, sinks=None, *, causal=True, scale=None, window=None, so
 
 
 def check(q, k, v, sinks=None, **options):
-    assert_matches(lambda *x: ops.attention(*x[:3], sinks=x[3], **options), partial(written_out, **options), q, k, v, sinks)
+    assert_matches(
+        lambda *x: ops.attention(*x[:3], sinks=x[3], **options), partial(written_out, **options), q, k, v, sinks
+    )
 
 
 def documents():
@@ -84,7 +86,9 @@ def test_documents_at_the_larger_head_sizes(size):
 @pytest.mark.parametrize("heads", [(3, 3), (6, 2), (35, 1)])
 def test_grouped_heads(heads, processors, monkeypatch):
     found = hardware.of(torch.device(DEVICE))
-    monkeypatch.setattr(hardware, "pretended", hardware.Hardware(found.vendor, found.arch, found.shared_memory, processors))
+    monkeypatch.setattr(
+        hardware, "pretended", hardware.Hardware(found.vendor, found.arch, found.shared_memory, processors)
+    )
     check(*inputs(70, heads=heads, batch=1))
 
 
@@ -127,7 +131,9 @@ def test_strided_inputs(layout):
 
 def test_the_reference_is_torchs_attention():
     q, k, v = inputs(40, dtype=FP32)
-    torch.testing.assert_close(written_out(q, k, v), F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    torch.testing.assert_close(
+        written_out(q, k, v), F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    )
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -149,13 +155,18 @@ def test_tiles_outside_the_mask_are_skipped(monkeypatch):
 def test_inputs_that_start_off_a_16_byte_line_or_are_expanded(shift):
     q, k, v = inputs(70)
     check(q, k, v)  # the binary for aligned inputs must not be reused
-    q, k = (F.pad(x.detach().transpose(1, 2).flatten(), (shift, 0))[shift:].view(2, 70, -1, 64).transpose(1, 2) for x in (q, k))
+    q, k = (
+        F.pad(x.detach().transpose(1, 2).flatten(), (shift, 0))[shift:].view(2, 70, -1, 64).transpose(1, 2)
+        for x in (q, k)
+    )
     check(q.requires_grad_(), k.requires_grad_(), v)
     check(q, k, v[:1].detach().expand(2, -1, -1, -1))
 
 
 @pytest.mark.gpu
 def test_keys_past_two_to_the_31_elements():
-    q, k, v = (torch.randn(17, heads, n, 128, device="cuda", dtype=BF16) for heads, n in ((8, 1), (8, 2**17), (8, 2**17)))
+    q, k, v = (
+        torch.randn(17, heads, n, 128, device="cuda", dtype=BF16) for heads, n in ((8, 1), (8, 2**17), (8, 2**17))
+    )
     for attend in (partial(ops.attention, window=300), partial(ops.decode_attention, window=300, splits=2)):
         assert torch.equal(attend(q, k, v)[-1:], attend(q[-1:], k[-1:], v[-1:]))

@@ -47,7 +47,9 @@ VARIANTS = {
 @each_dtype
 @pytest.mark.parametrize("size", [4, 8, 16, 32, 64, 96, 128, 256])
 def test_head_sizes(size, dtype, launched):
-    assert_matches(partial(ops.decode_attention, splits=2), partial(row_by_row, spans=WHOLE), *inputs(size=size, dtype=dtype))
+    assert_matches(
+        partial(ops.decode_attention, splits=2), partial(row_by_row, spans=WHOLE), *inputs(size=size, dtype=dtype)
+    )
     assert launched == ["decode_partials", "decode_merge"]
 
 
@@ -82,7 +84,9 @@ def test_what_lies_outside_a_rows_keys_is_never_read():
     clean = ops.decode_attention(q, k[:, :, 10:90], v[:, :, 10:90], splits=2)
     for x in (k, v):
         x[:, :, :10], x[:, :, 90:] = math.nan, math.nan
-    assert torch.equal(ops.decode_attention(q, k, v, starts=tensor([10] * 3), lengths=tensor([90] * 3), splits=2), clean)
+    assert torch.equal(
+        ops.decode_attention(q, k, v, starts=tensor([10] * 3), lengths=tensor([90] * 3), splits=2), clean
+    )
 
 
 @each_layout

@@ -84,7 +84,11 @@ def test_masked_and_huge_logits():
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_linear_cross_entropy(reduction, setting, dtype, either):
     labels = labels_for(2, 20, classes=301, ignore_index=SETTINGS[setting].get("ignore_index", -100))
-    hidden, weight, bias = randn(2, 20, 32, dtype=dtype), randn(301, 32, dtype=dtype, scale=0.3), randn(301, dtype=dtype)
+    hidden, weight, bias = (
+        randn(2, 20, 32, dtype=dtype),
+        randn(301, 32, dtype=dtype, scale=0.3),
+        randn(301, dtype=dtype),
+    )
     check_linear(hidden, weight, None if setting == "plain" else bias, labels, reduction=reduction, **SETTINGS[setting])
 
 

@@ -13,7 +13,9 @@ each_pairing = pytest.mark.parametrize("interleaved", [False, True])
 
 
 def inputs(q_heads=4, k_heads=2, size=16, rotary=16, angle_batch=1, dtype=FP32):
-    q, k = (randn(2, 11, heads, size, dtype=dtype).transpose(1, 2).detach().requires_grad_() for heads in (q_heads, k_heads))
+    q, k = (
+        randn(2, 11, heads, size, dtype=dtype).transpose(1, 2).detach().requires_grad_() for heads in (q_heads, k_heads)
+    )
     return q, k, *(randn(angle_batch, 11, rotary, dtype=dtype, grad=False) for _ in "cs")
 
 

@@ -119,7 +119,11 @@ def test_capture_in_a_graph():
 
 def mla_inputs(k_heads, dtype=BF16, tokens=9):
     shapes = [(5, 64), (*k_heads, 64), (5, 96), (*k_heads, 512)]
-    return *(randn(tokens, *s, dtype=dtype, scale=60, grad=False) for s in shapes), randint(50, tokens), inputs(rotary=64)[3]
+    return (
+        *(randn(tokens, *s, dtype=dtype, scale=60, grad=False) for s in shapes),
+        randint(50, tokens),
+        inputs(rotary=64)[3],
+    )
 
 
 @each_dtype

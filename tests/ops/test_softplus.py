@@ -31,7 +31,9 @@ def test_every_value_is_accurate_relative_to_itself(op):
 
 def test_special_values():
     assert ops.softplus(tensor([-18.0])).item() == pytest.approx(1.523e-8, rel=1e-4, abs=0)
-    assert ops.softplus(tensor([20.5, 1e30, math.inf, -math.inf])).tolist() == tensor([20.5, 1e30, math.inf, 0]).tolist()
+    assert (
+        ops.softplus(tensor([20.5, 1e30, math.inf, -math.inf])).tolist() == tensor([20.5, 1e30, math.inf, 0]).tolist()
+    )
     assert ops.softplus2(tensor([15.5, 0.0])).tolist() == [15.5, 1.0]
     assert ops.softplus(tensor([math.nan])).isnan().all()
 

@@ -67,7 +67,7 @@ def test_a_broken_entry_spoils_its_row_alone(broken, width):
 
 def test_a_support_that_shares_columns_of_the_tiled_form():
     x = randn(2, WIDE, grad=False)
-    x[:, 7::4096] = 9 + randn(2, 10, scale=0.1, grad=False)
+    x[:, 7::8192] = 9 + randn(2, 5, scale=0.1, grad=False)
     check(x.requires_grad_())
 
 

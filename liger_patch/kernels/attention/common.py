@@ -19,6 +19,7 @@ from liger_patch.kernels.tiles import padded_head
 LENGTHS = ["queries", "keys", "behind", "ahead", "rows"]  # arguments that must not cause a recompilation
 # Programs go through this many heads at a time, longest first: short ones fill the tail, and the L2 cache is shared.
 HEADS_TOGETHER = tl.constexpr(32)
+FP32_PRODUCT = tl.constexpr(__import__('os').environ.get('FP32_PRODUCT', 'ieee'))
 
 
 def band(queries: int, keys: int, causal: bool, window: int | None) -> tuple[int, int]:
@@ -117,7 +118,7 @@ def real_keys(key_mask: tl.tuple, batch: tl.tensor, key: tl.tensor, keys: tl.ten
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     # Triton's default for fp32 is TF32, which keeps 10 bits.
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    return tl.dot(a.to(b.dtype), b, total, input_precision=FP32_PRODUCT)
 
 
 @triton.jit

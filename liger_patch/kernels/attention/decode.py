@@ -9,11 +9,10 @@ from liger_patch import hardware
 from liger_patch.kernels.attention.common import load_tile, scores_of
 from liger_patch.kernels.attention.forward_pass import extend_softmax, finish_softmax, start_softmax
 from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
-from liger_patch.kernels.math import LOWEST, exp, wait_for_previous_kernel
+from liger_patch.kernels.math import LOWEST, exp, let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 RUN_MULTIPLE = tl.constexpr(64)  # part of the op's definition: the reference cuts the keys at the same places
-PROGRAMS_PER_PROCESSOR = 2
 
 
 @triton.jit
@@ -30,6 +29,7 @@ def decode_partials(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """The query heads of one group are the rows of a tile, so they share one read of k and v."""
+    let_next_kernel_start()
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     part, program = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
     kv_head, split, batch = program % KV_HEADS, program // KV_HEADS % splits, (program // KV_HEADS // splits).to(tl.int64)
@@ -78,9 +78,9 @@ def decode_partials(
 @triton.jit(do_not_specialize=["splits"])
 def decode_merge(
     out: tl.tensor, outputs: tl.tuple, lse: tl.tensor, splits: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED).to(tl.int64)
     corner = outputs[0] + row // HEADS * outputs[1] + row % HEADS * outputs[2]
     top, total, mixed = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32), tl.zeros([PADDED], tl.float32)
@@ -100,7 +100,9 @@ def decode_merge(
 def splits_to_fill(q: Tensor, k: Tensor, window: int | None) -> int:
     """As many splits as give every processor its programs in one wave, while each keeps a useful run of keys."""
     keys = k.shape[2] if window is None else min(window, k.shape[2])
-    return max(1, min(PROGRAMS_PER_PROCESSOR * hardware.of(q.device).processors // (q.shape[0] * k.shape[1]), keys // 128))
+    rows, processors = q.shape[0] * k.shape[1], hardware.of(q.device).processors
+    programs = processors if processors % rows <= processors // 10 else 2 * processors  # one each, if that fits well
+    return max(1, min(programs // rows, keys // 128))
 
 
 def _launch_partials(
