@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.cases import CASES, Arm, Case
 
-AGREEMENT = 0.03  # of an output's or gradient's norm; bf16 rounding in either arm stays well inside it
+AGREEMENT = 0.05  # of an output's or gradient's norm; it leaves room for AdaSplash, which is approximate
 
 
 def passes(case: Case, arm: Arm) -> dict[str, Callable[[], Any]]:
@@ -105,7 +105,7 @@ def main() -> None:
     if not (names := [name for name in CASES if name.startswith(tuple(args.cases))]):
         parser.error(f"no such case; there are: {'; '.join(CASES)}")
     harness.require_gpu()
-    with harness.processes(min(os.cpu_count() or 1, 12), ["benchmarks.kernels"]) as pool:
+    with harness.processes(min(os.cpu_count() or 1, 12), ["benchmarks.cases"]) as pool:
         for name in reversed(names):
             pool.submit(compile_case, name, args.arms)
     prepare()

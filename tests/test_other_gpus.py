@@ -41,6 +41,7 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
     with compiling(target) as kernels:
         options = {"splits": 2} if "decode" in op else {}  # a single split is a kernel of its own
         calls.run(op, 300, BF16, **options)
+        calls.run(op, 20_000 if op == "attention" else 300, BF16, **options)  # few tiles are shared out another way
         count = len(kernels)
         for length in (2, 32, 301):
             calls.run(op, length, BF16, **options)

@@ -142,7 +142,7 @@ def to_gradient(
 @triton.jit
 def scale_and_cast(out: tl.tensor, x: tl.tensor, factor: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + index, tl.load(x + index, index < count) * tl.load(factor), index < count)
+    tl.store(out + index, tl.load(x + index, index < count).to(tl.float32) * tl.load(factor), index < count)
 
 
 @opaque(lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype))

@@ -1,4 +1,4 @@
-"""The head and its loss, a chunk of rows at a time, so that the logits never exist all at once."""
+"""The head and its loss, a chunk of rows at a time, so that memory does not grow as tokens x vocabulary."""
 
 from typing import Any
 
@@ -40,9 +40,7 @@ def linear_cross_entropy(
         check.tensor(op, "bias", bias, weight.shape[:1])
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
-            raise TypeError(
-                f"{op}: {name} is {tensor.dtype} and hidden {hidden.dtype}; expected one dtype, or autocast"
-            )
+            raise TypeError(f"{op}: {name} is {tensor.dtype}, hidden {hidden.dtype}; expected one dtype, or autocast")
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
     checked_labels(op, labels, hidden, weight.shape[0], ignore_index)
     hidden = hidden.to(autocast_dtype(hidden)).reshape(labels.numel(), hidden.shape[-1])
@@ -59,14 +57,14 @@ def _outputs(
     scale: Tensor | None,
     wanted: list[bool],
     *_: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     wide = torch.promote_types(hidden.dtype, torch.float32)
-    return (
+    return [
         hidden.new_zeros(labels.shape, dtype=wide),
         hidden.new_zeros(hidden.shape if wanted[0] else 0, dtype=wide),
         hidden.new_empty(weight.shape if wanted[1] else 0, dtype=wide),  # the first chunk overwrites it
         hidden.new_zeros(weight.shape[0] if wanted[2] else 0, dtype=wide),
-    )
+    ]
 
 
 @opaque(_outputs)
@@ -77,21 +75,28 @@ def sweep(
     labels: Tensor,
     scale: Tensor | None,
     wanted: list[bool],
+    may_defer: bool,
     backend: str,
     ignore_index: int,
     smoothing: float,
     softcap: float | None,
     z_loss: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each row's loss, and the `wanted` gradients of `sum(scale * loss)` for hidden, weight and bias, in fp32."""
-    losses, dhidden, dweight, dbias = _outputs(hidden, weight, bias, labels, scale, wanted)
-    to_gradient = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
-    labelled = (labels != ignore_index).nonzero()[:, 0]
-    if len(labelled) == 0:
-        return losses, dhidden, dweight.zero_(), dbias
-    weight, classes = weight.to(hidden.dtype), weight.shape[0]
+) -> list[Tensor]:
+    """Each row's loss, and the `wanted` gradients of `sum(scale * loss)` for hidden, weight and bias, in fp32.
+
+    If it defers the weight's gradient, the two factors of that follow, to be multiplied as `first.T @ second`.
+    """
+    labelled, (classes, width) = (labels != ignore_index).nonzero()[:, 0], weight.shape
     most = max(1, min(CHUNK_ROWS, CHUNK_BYTES[backend] // (classes * hidden.element_size())))
-    chunks = labelled.tensor_split(cdiv(len(labelled), most))
+    # The fp32 gradient is as large as 2H rows of logits. Where all rows fit in that room, one later matmul gives the
+    # gradient in its final dtype and scale, which saves three passes over it.
+    defer = may_defer and wanted[1] and 0 < len(labelled) <= most + 2 * width
+    wanted = [wanted[0], wanted[1] and not defer, wanted[2]]
+    losses, dhidden, dweight, dbias = _outputs(hidden, weight, bias, labels, scale, wanted)
+    if len(labelled) == 0:
+        return [losses, dhidden, dweight.zero_(), dbias]
+    to_gradient = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
+    weight, chunks = weight.to(hidden.dtype), labelled.tensor_split(1 if defer else cdiv(len(labelled), most))
     # Rows start on 128-byte lines whatever the vocabulary, which the fast matmuls need.
     buffer = hidden.new_empty(len(chunks[0]), cdiv(classes, 64) * 64)
     for index, rows in enumerate(chunks):
@@ -100,21 +105,20 @@ def sweep(
             torch.mm(inputs, weight.T, out=logits)
         else:
             torch.addmm(bias.to(hidden.dtype), inputs, weight.T, out=logits)
-        losses[rows] = to_gradient(
-            logits, labels[rows], None if scale is None else scale[rows], smoothing, softcap, z_loss
-        )
+        row_scale = None if scale is None else scale[rows]
+        losses[rows] = to_gradient(logits, labels[rows], row_scale, smoothing, softcap, z_loss)
         if wanted[0]:
             dhidden.index_copy_(0, rows, _add_product(dhidden.new_empty(inputs.shape), logits, weight, keep=False))
         if wanted[1]:
             _add_product(dweight, logits.T, inputs, keep=index > 0)
         if wanted[2]:
             dbias += logits.sum(0, dtype=dbias.dtype)
-    return losses, dhidden, dweight, dbias
+    return [losses, dhidden, dweight, dbias, *((logits, inputs) if defer else ())]
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, keep: bool) -> Tensor:
     """`total += a @ b`, or `total = a @ b`, without rounding the product to the dtype of its factors."""
-    if a.is_cuda and a.dtype != total.dtype:
+    if a.is_cuda and a.dtype != total.dtype == torch.float32:
         return torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(keep), out=total)
     return torch.addmm(total, a.to(total.dtype), b.to(total.dtype), beta=int(keep), out=total)
 
@@ -139,7 +143,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         early = wanted if summed else [False] * 3
         scale = torch.full_like(labels, LIFT, dtype=torch.float32) if any(early) else None
-        losses, *gradients = sweep(hidden, weight, bias, labels, scale, early, backend, *settings)
+        # Deferring puts the incoming gradient into a factor, for which fp16 lacks the range.
+        roomy = hidden.dtype == torch.bfloat16 and weight.dtype != torch.float16
+        may_defer = roomy and backend == "triton" and not torch.compiler.is_compiling()
+        losses, *gradients = sweep(hidden, weight, bias, labels, scale, early, may_defer, backend, *settings)
         ctx.save_for_backward(*(gradients if summed else (hidden, weight, bias, labels)))
         ctx.summed, ctx.wanted, ctx.backend, ctx.settings = summed, wanted, backend, settings
         ctx.dtypes = [None if t is None else t.dtype for t in (hidden, weight, bias)]
@@ -148,14 +155,23 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("linear_cross_entropy")
-        gradients = ctx.saved_tensors
+        saved = ctx.saved_tensors
         if not ctx.summed:
             largest = dloss.abs().max().clamp(min=torch.finfo(dloss.dtype).tiny)
-            _, *gradients = sweep(*gradients, dloss / largest * LIFT, ctx.wanted, ctx.backend, *ctx.settings)
+            _, *saved = sweep(*saved, dloss / largest * LIFT, ctx.wanted, False, ctx.backend, *ctx.settings)
             dloss = largest
-        scaled = kernels.cross_entropy.scaled if ctx.backend == "triton" else lambda x, by, dtype: (x * by).to(dtype)
-        results = zip(gradients, ctx.dtypes, ctx.wanted, strict=True)
-        return *(scaled(x, dloss / LIFT, dtype) if wanted else None for x, dtype, wanted in results), *[None] * 5
+        factor, scaled = dloss / LIFT, kernels.cross_entropy.scaled if ctx.backend == "triton" else _scaled
+        results = zip(saved[:3], ctx.dtypes, ctx.wanted, strict=True)
+        dhidden, dweight, dbias = (scaled(x, factor, dtype) if wanted else None for x, dtype, wanted in results)
+        if len(saved) > 3:
+            dlogits, inputs = saved[3], scaled(saved[4], factor, saved[4].dtype)
+            total = inputs.new_empty(dlogits.shape[1], inputs.shape[1], dtype=ctx.dtypes[1])
+            dweight = _add_product(total, dlogits.T, inputs, keep=False)
+        return dhidden, dweight, dbias, None, None, None, None, None
+
+
+def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x * factor).to(dtype)
 
 
 def _chunked(

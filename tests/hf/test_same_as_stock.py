@@ -32,7 +32,7 @@ def test_loss_logits_and_gradients(family, layout, launched):
 @pytest.mark.parametrize("option", KERNELS)
 def test_each_option_alone(option, launched):
     assert_as_stock(tiny("gemma2"), **dict.fromkeys(KERNELS, False) | {option: True})
-    assert set(launched) - {"attention_query_tiles"} == KERNELS[option]
+    assert set(launched) - {"attention_query_tiles", "attention_sum_groups"} == KERNELS[option]
 
 
 @each_family

@@ -68,7 +68,7 @@ MASKS = {
 @pytest.mark.parametrize("size", [8, 64, 96, 128, 256])
 def test_causal(size, dtype, launched):
     check(*inputs(size=size, dtype=dtype, batch=1))
-    assert set(launched) == {"attention_forward", "attention_dq", "attention_dkv"}
+    assert set(launched) >= {"attention_forward", "attention_dq", "attention_dkv"}
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])

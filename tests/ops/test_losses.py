@@ -134,6 +134,17 @@ def test_many_bf16_chunks_lose_no_accuracy(monkeypatch):
     check_linear(randn(200, 16, dtype=BF16), randn(24, 16, dtype=BF16, scale=0.3), None, randint(24, 200))
 
 
+@pytest.mark.parametrize(("rows", "products"), [(40, 3), (41, 18)])
+def test_rows_that_fit_in_the_room_of_the_fp32_gradient_make_one_chunk(rows, products, monkeypatch):
+    monkeypatch.setattr(chunking, "CHUNK_ROWS", 8)
+    hidden, weight, labels = randn(rows, 16, dtype=BF16), randn(50, 16, dtype=BF16, scale=0.3), randint(50, rows)
+    check_linear(hidden, weight, None, labels)
+    with Products() as seen:
+        loss = ops.linear_cross_entropy(hidden, weight, labels)
+        first = torch.autograd.grad(loss, weight, retain_graph=True)
+    assert len(seen.shapes) == products and torch.equal(*first, *torch.autograd.grad(loss, weight))
+
+
 def test_autocast_gives_fp32_weights_an_fp32_gradient(either):
     hidden, weight, labels = randn(20, 16), randn(50, 16), randint(50, 20)
     exact = [t.detach().double().requires_grad_() for t in (hidden, weight)]

@@ -11,7 +11,18 @@ from torch import Tensor
 
 from liger_patch import hardware
 from liger_patch.kernels.attention.common import (
-    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, streamed,
+    HEADS_TOGETHER,
+    LENGTHS,
+    band,
+    key_range,
+    key_tiles,
+    load_tile,
+    place,
+    product,
+    real_keys,
+    scores_of,
+    store_tile,
+    streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LOG2E, exp2
@@ -155,6 +166,21 @@ def attention_dkv(
         store_tile(dv, batch, part, start, keys, v_gradient, SIZE)
 
 
+@triton.jit(do_not_specialize=["keys"])
+def attention_sum_groups(
+    dk: tl.tuple, dv: tl.tuple, k_parts: tl.tuple, v_parts: tl.tuple, keys: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr,
+) -> None:
+    row, start = tl.program_id(0) // tl.cdiv(keys, KEYS), tl.program_id(0) % tl.cdiv(keys, KEYS) * KEYS
+    batch, head = row // KV_HEADS, row % KV_HEADS
+    k_total, v_total = tl.zeros([KEYS, PADDED], tl.float32), tl.zeros([KEYS, PADDED], tl.float32)
+    for member in range(GROUP):
+        k_total += load_tile(k_parts, batch, head * GROUP + member, start, keys, KEYS, SIZE, PADDED)
+        v_total += load_tile(v_parts, batch, head * GROUP + member, start, keys, KEYS, SIZE, PADDED)
+    store_tile(dk, batch, head, start, keys, k_total, SIZE)
+    store_tile(dv, batch, head, start, keys, v_total, SIZE)
+
+
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple:
     statistics = lse.new_empty(*q.shape[:2], 2, cdiv(q.shape[2], ALIGNMENT.value) * ALIGNMENT.value)
     return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), statistics
@@ -185,13 +211,13 @@ def backward(
         launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths, tile.queries, tile.keys, 1024)
     # With few key heads a program for each would leave the GPU idle, so each query head then gets its own.
     spread = group > 1 and batch * kv_heads * tiles < 1.5 * hardware.of(device).processors
-    parts = lse.new_empty(2, batch, heads, keys, size) if spread else (dk, dv)
+    parts = [lse.new_empty(batch, heads, keys, size) for _ in range(2)] if spread else (dk, dv)
     rows = batch * (heads if spread else kv_heads)
     inputs = streamed(dout, tile.queries), streamed(q, tile.queries), strided(k), strided(v)
     for k_part, v_part in ((parts[0], None), (None, parts[1])) if tile.apart else ((parts[0], parts[1]),):
         launch(attention_dkv, rows * tiles, device, strided(k_part), strided(v_part), statistics, bounds, *inputs,
                *shared, rows, *sizes, 1 if spread else group, **tile.options)
     if spread:
-        for gradient, part in zip((dk, dv), parts, strict=True):
-            gradient.copy_(part.unflatten(1, (kv_heads, group)).sum(2))
+        launch(attention_sum_groups, batch * kv_heads * cdiv(keys, 16), device, strided(dk), strided(dv), strided(parts[0]),
+               strided(parts[1]), keys, kv_heads, *sizes[1:], 16, num_warps=8)
     return dq, dk, dv, statistics

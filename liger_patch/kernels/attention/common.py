@@ -10,6 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from liger_patch import hardware
@@ -19,7 +20,6 @@ from liger_patch.kernels.tiles import padded_head
 LENGTHS = ["queries", "keys", "behind", "ahead", "rows"]  # arguments that must not cause a recompilation
 # Programs go through this many heads at a time, longest first: short ones fill the tail, and the L2 cache is shared.
 HEADS_TOGETHER = tl.constexpr(32)
-FP32_PRODUCT = tl.constexpr(__import__('os').environ.get('FP32_PRODUCT', 'ieee'))
 
 
 def band(queries: int, keys: int, causal: bool, window: int | None) -> tuple[int, int]:
@@ -117,8 +117,9 @@ def real_keys(key_mask: tl.tuple, batch: tl.tensor, key: tl.tensor, keys: tl.ten
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    # Triton's default for fp32 is TF32, which keeps 10 bits.
-    return tl.dot(a.to(b.dtype), b, total, input_precision=FP32_PRODUCT)
+    # Triton's default for fp32 is TF32, which keeps 10 bits. Six bf16 products keep all 23, at 3 to 5 times the speed
+    # of plain multiply-adds.
+    return tl.dot(a.to(b.dtype), b, total, input_precision="bf16x6" if b.dtype == tl.float32 and is_cuda() else "ieee")
 
 
 @triton.jit

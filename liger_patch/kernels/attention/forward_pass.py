@@ -6,7 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch.kernels.attention.common import (
-    HEADS_TOGETHER, LENGTHS, band, key_range, key_tiles, load_tile, place, product, real_keys, scores_of, store_tile, streamed,
+    HEADS_TOGETHER,
+    LENGTHS,
+    band,
+    key_range,
+    key_tiles,
+    load_tile,
+    place,
+    product,
+    real_keys,
+    scores_of,
+    store_tile,
+    streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LN2, LOG2E, LOWEST, exp2

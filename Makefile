@@ -1,0 +1,36 @@
+# With PYTHON unset, a python3 that already has what a target needs runs it; otherwise .venv is made and filled.
+# ARGS goes to the target's program, as in: make finetune ARGS="--compare --steps 50"
+
+BASE := torch transformers accelerate
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+# $(call python,modules,extra) is a shell expression for a Python that has the modules.
+python = $(if $(PYTHON),$(PYTHON),sh scripts/python-with "$(1)" "$(2)")
+
+.PHONY: finetune test test-convergence checkstyle benchmark figures
+
+finetune:
+	$(call python,$(BASE),) examples/finetune.py $(ARGS)
+
+test:
+	$(call python,$(BASE) triton pytest xdist peft matplotlib,test) -m pytest -n auto --dist worksteal -q $(ARGS)
+
+test-convergence:
+	$(call python,$(BASE) triton matplotlib,test) -m convergence $(ARGS)
+
+STYLE := $(call python,$(BASE) ruff mypy importlinter,style)
+checkstyle:
+	$(STYLE) -m ruff check .
+	$(STYLE) -m ruff format --check .
+	$(STYLE) -m mypy
+	$(STYLE) -c "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
+
+BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft,benchmark)
+benchmark:
+	$(BENCHMARK) -m benchmarks.models training $(ARGS)
+	$(BENCHMARK) -m benchmarks.models generation $(ARGS)
+	$(BENCHMARK) -m benchmarks.kernels $(ARGS)
+
+# Redraws the charts and the docs' tables from benchmarks/results.
+figures:
+	$(call python,matplotlib,test) -m benchmarks.figures $(ARGS)

@@ -1,0 +1,157 @@
+"""Draw the charts, and rewrite the tables in the docs, from the JSON files that the benchmarks wrote."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parent.parent
+NAMES = {
+    "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
+    "varlen": "varlen_attn", "static": "static cache, compiled",
+}  # fmt: skip
+HEADLINES = ("llama1b-dense", "qwen3-dense", "gemma2-dense", "gemma3-dense", "llama1b-packed")
+PASSES = ("forward", "backward", "both")
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def arms_of(results: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
+
+
+def models_table(results: dict[str, Any], arms: list[str], digits: int) -> str:
+    def cell(result: dict[str, Any] | None) -> str:
+        if result is None or "error" in result:
+            return "failed" if result else "not run"
+        return f"{result['ms'][1]:.{digits}f} ({result['peak_gib']:.1f})"
+
+    def lead(by_arm: dict[str, Any]) -> str:
+        timed = all("ms" in by_arm.get(arm, ()) for arm in ("liger", "ours"))
+        return f"{by_arm['liger']['ms'][1] / by_arm['ours']['ms'][1]:.2f}x" if timed else ""
+
+    rows = ([name, *(cell(by_arm.get(arm)) for arm in arms), lead(by_arm)] for name, by_arm in results.items())
+    return table(["Workload", *(NAMES.get(arm, arm) for arm in arms), "Speed over Liger"], rows)
+
+
+def kernels_table(results: dict[str, Any], bound: str) -> str:
+    def joined(figures: dict[str, Any], text: Any, passes: tuple[str, ...] = PASSES) -> str:
+        return " / ".join(text(figures[which]) for which in passes if which in figures) or "failed"
+
+    def median(timing: dict[str, Any]) -> str:
+        return f"{timing['us'][1]:,.{0 if timing['us'][1] >= 100 else 1}f}"
+
+    rows = []
+    for name, case in results.items():
+        ours, peers = case["arms"]["ours"], {arm: each for arm, each in case["arms"].items() if arm != "ours"}
+        others = "; ".join(f"{NAMES.get(arm, arm)} {joined(each, median)}" for arm, each in peers.items())
+        share = joined(ours, lambda timing: f"{timing['share_of_limit']:.0%}")
+        if case["bound"] == bound:
+            rows.append([name, joined(ours, median), share, f"{ours.get('peak_mib', 0):,.0f}", others])
+    return table(["Case", "liger_patch, us", f"Share of {bound} speed", "Peak MiB", "Peers, us"], rows)
+
+
+def training_chart(results: dict[str, Any], gpu: str) -> Figure:
+    figure, arms = Figure(figsize=(11, 6), layout="constrained"), arms_of(results)
+    speed, memory = figure.subplots(2, sharex=True)
+    for index, arm in enumerate(arms):
+        ran = [(place, each) for place, each in enumerate(results.values()) if "ms" in each.get(arm, ())]
+        places, style = (
+            [place + (index + 0.5) / (len(arms) + 1) - 0.42 for place, _ in ran],
+            {"width": 1 / (len(arms) + 1)},
+        )
+        speed.bar(
+            places, [each[arms[0]]["ms"][1] / each[arm]["ms"][1] for _, each in ran], label=NAMES.get(arm, arm), **style
+        )
+        memory.bar(places, [each[arm]["peak_gib"] for _, each in ran], **style)
+    speed.set(ylabel=f"speed over {arms[0]}", title=f"Training step, {gpu}", ymargin=0.15)
+    speed.legend(frameon=False, ncols=len(arms), loc="upper left")
+    memory.set_ylabel("peak GiB")
+    memory.set_xticks(range(len(results)), list(results), fontsize=9)
+    return figure
+
+
+def kernels_chart(results: dict[str, Any], gpu: str) -> Figure:
+    def share(figures: dict[str, Any]) -> float:
+        return 100 * (figures.get("both") or figures.get("forward") or {}).get("share_of_limit", 0)
+
+    figure = Figure(figsize=(10, 9), layout="constrained")
+    axes, places = figure.subplots(), range(len(results))
+    best = [
+        max((share(each) for arm, each in case["arms"].items() if arm != "ours"), default=0)
+        for case in results.values()
+    ]
+    axes.barh(
+        [p - 0.2 for p in places], [share(case["arms"]["ours"]) for case in results.values()], 0.4, label="liger_patch"
+    )
+    axes.barh([p + 0.2 for p in places], best, 0.4, color="0.7", label="best peer")
+    axes.set_yticks(places, list(results), fontsize=8)
+    axes.set(xlabel="% of copy or matmul speed, both passes", title=gpu, ylim=(len(results), -1))
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+    return figure
+
+
+def sparsemax_chart(results: dict[str, Any], gpu: str) -> Figure:
+    sweep = {int(name.split("x")[-1]): case["arms"] for name, case in results.items() if name.startswith("sparsemax")}
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    for which, axes in zip(PASSES, figure.subplots(1, 3, sharey=True), strict=True):
+        for arm in arms_of({str(width): by_arm for width, by_arm in sweep.items()}):
+            points = {
+                width: by_arm[arm][which]["us"] for width, by_arm in sweep.items() if which in by_arm.get(arm, ())
+            }
+            low, median, high = zip(*points.values(), strict=True)
+            axes.loglog(list(points), median, marker=".", label=NAMES.get(arm, arm))
+            axes.fill_between(list(points), low, high, alpha=0.3)
+        axes.set(title=which, xlabel="columns")
+    figure.axes[0].set_ylabel("us")
+    figure.axes[1].legend(frameon=False, fontsize=8)
+    figure.suptitle(f"Sparsemax of 4x512 fp32 rows, {gpu}")
+    return figure
+
+
+def tables(records: dict[str, Any]) -> dict[str, str]:
+    training, generation, kernels = (records[kind]["results"] for kind in ("training", "generation", "kernels"))
+    return {
+        "headline": models_table({name: training[name] for name in HEADLINES}, arms_of(training), 0),
+        "training": models_table(training, arms_of(training), 0),
+        "generation": models_table(generation, arms_of(generation), 1),
+        "copy-bound": kernels_table(kernels, "copy"),
+        "matmul-bound": kernels_table(kernels, "matmul"),
+        "setting": ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items()) + ".",
+    }
+
+
+def rewritten(text: str, generated: dict[str, str]) -> str:
+    """`text` with what stands between each `<!-- name -->` and its `<!-- end -->` made afresh."""
+    pattern = r"<!-- ([\w-]+) -->\n.*?<!-- end -->"
+    return re.sub(pattern, lambda found: f"<!-- {found[1]} -->\n{generated[found[1]]}\n<!-- end -->", text, flags=re.S)
+
+
+def load(folder: Path) -> dict[str, Any]:
+    return {kind: json.loads((folder / f"{kind}.json").read_text()) for kind in ("training", "generation", "kernels")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results", help="the folder of JSON files")
+    records = load(parser.parse_args().results)
+    if problems := [problem for record in records.values() for problem in record["problems"]]:
+        raise SystemExit("These results cannot be published:\n" + "\n".join(problems))
+    generated = tables(records)
+    charts = {"training": ("training", training_chart), "kernels": ("kernels", kernels_chart)}
+    for name, (kind, chart) in (charts | {"sparsemax": ("kernels", sparsemax_chart)}).items():
+        chart(records[kind]["results"], records[kind]["setting"]["gpu"]).savefig(
+            ROOT / f"docs/images/{name}.png", dpi=90
+        )
+    for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
+        page.write_text(rewritten(page.read_text(), generated))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Scripts that show liger_patch at work."""
