@@ -54,7 +54,7 @@ def compiled(function: Arm) -> Arm:
 def rope() -> Case:
     q, k = heads(4, 4096, (32, 8), 128)
     cos, sin = (randn(1, 4096, 64, grad=False).repeat(1, 1, 2) for _ in range(2))
-    arms = {"ours": ops.rope, "torch": reference.rope, "liger": liger("rope")}
+    arms: dict[str, Arm] = {"ours": ops.rope, "torch": reference.rope, "liger": liger("rope")}
     return Case((q, k, cos, sin), arms, (2 * (q.nbytes + k.nbytes + cos.nbytes),) * 2)
 
 
@@ -76,13 +76,13 @@ def serving(op: str, shapes: list[tuple[int, ...]], tokens: int, rotary: int, ou
 
 def rms_norm(rows: int, width: int) -> Case:
     x, plain = randn(rows, width), functools.partial(reference.rms_norm, eps=1e-6)
-    arms = {"ours": ops.rms_norm, "torch": plain, "liger": liger("rms_norm", 1e-6)}
+    arms: dict[str, Arm] = {"ours": ops.rms_norm, "torch": plain, "liger": liger("rms_norm", 1e-6)}
     return Case((x, randn(width)), arms, (2 * x.nbytes, 3 * x.nbytes))
 
 
 def glu(op: str) -> Case:
     gate, up = randn(8192, 8192), randn(8192, 8192)
-    arms = {"ours": getattr(ops, op), "torch": getattr(reference, op), "liger": liger(op)}
+    arms: dict[str, Arm] = {"ours": getattr(ops, op), "torch": getattr(reference, op), "liger": liger(op)}
     return Case((gate, up), arms, (3 * gate.nbytes, 5 * gate.nbytes))
 
 
@@ -135,7 +135,7 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Case:
-    arms = {
+    arms: dict[str, Arm] = {
         "ours": functools.partial(ops.attention, window=window, softcap=softcap),
         "flex": flex(length, None, window, softcap),
     }
@@ -153,7 +153,7 @@ def packed_attention() -> Case:
     varlen = peer(
         "torch.nn.attention.varlen", "varlen_attn", bounds, bounds, max(lengths), max(lengths), window_size=(-1, 0)
     )
-    arms = {
+    arms: dict[str, Arm] = {
         "ours": functools.partial(ops.attention, key_ranges=ranges),
         "varlen": lambda *qkv: varlen(*(x.squeeze(0).transpose(0, 1) for x in qkv)).transpose(0, 1)[None],
     }
@@ -166,7 +166,7 @@ def decode(batch: int, keys: int, variants: bool = False) -> Case:
     options: dict[str, Any] = (
         {"softcap": 50.0, "window": keys - 1, "sinks": randn(32, grad=False) - 8} if variants else {}
     )
-    arms = {
+    arms: dict[str, Arm] = {
         "ours": functools.partial(ops.decode_attention, **options),
         "cudnn": sdpa(SDPBackend.CUDNN_ATTENTION, False),
     }
@@ -175,7 +175,7 @@ def decode(batch: int, keys: int, variants: bool = False) -> Case:
 
 def cross_entropy() -> Case:
     logits, labels = randn(4096, 128256), torch.randint(128256, (4096,), device="cuda")
-    arms = {"ours": ops.cross_entropy, "torch": lambda x, y: F.cross_entropy(x.float(), y)}
+    arms: dict[str, Arm] = {"ours": ops.cross_entropy, "torch": lambda x, y: F.cross_entropy(x.float(), y)}
     return Case((logits, labels), arms, (logits.nbytes, 2 * logits.nbytes))
 
 
@@ -185,7 +185,7 @@ def linear_cross_entropy(size: int, vocabulary: int) -> Case:
 
     weight = (randn(vocabulary, size, grad=False) * size**-0.5).requires_grad_()
     inputs = (randn(8192, size), weight, torch.randint(vocabulary, (8192,), device="cuda"))
-    arms = {"ours": ops.linear_cross_entropy, "torch": plain, "compiled": compiled(plain)}
+    arms: dict[str, Arm] = {"ours": ops.linear_cross_entropy, "torch": plain, "compiled": compiled(plain)}
     work = 2 * 8192 * weight.numel()
     arms["liger"] = liger("fused_linear_cross_entropy")
     return Case(inputs, arms, operations=(work, 2 * work), both_passes_only=True)

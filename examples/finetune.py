@@ -37,8 +37,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
     parser.add_argument("--output", type=Path, default=Path("output/finetuned"), help="where the checkpoint goes")
-    parser.add_argument("--steps", type=positive, default=100 if ON_GPU else 20, help="optimizer steps")
-    parser.add_argument("--batch-size", type=positive, default=16 if ON_GPU else 2, help="sequences a step")
+    parser.add_argument("--steps", type=positive, default=40 if ON_GPU else 20, help="optimizer steps")
+    parser.add_argument("--batch-size", type=positive, default=8 if ON_GPU else 2, help="sequences a step")
     parser.add_argument("--length", type=positive, default=1024 if ON_GPU else 256, help="tokens a sequence")
     parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
     parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
@@ -75,6 +75,7 @@ def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[str]) 
         return AutoTokenizer.from_pretrained(args.model)
     learnt = ByteLevelBPETokenizer()
     learnt.train_from_iterator(documents, min(config.vocab_size, 8192), show_progress=False, special_tokens=["<end>"])
+    config.vocab_size = max(config.vocab_size, learnt.get_vocab_size())
     config.eos_token_id, config.bos_token_id, config.pad_token_id = 0, None, None
     return transformers.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, eos_token="<end>")
 

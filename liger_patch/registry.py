@@ -78,7 +78,7 @@ class Choice:
 
 def explain(op: str, device: torch.device | str, dtype: torch.dtype, traits: Collection[str] = ()) -> Choice:
     """What such a call would get, and what was passed over for it."""
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for each in implementations(op):
         reason = _refusal(each, hardware.of(torch.device(device)), dtype, traits)
         if reason is None:

@@ -20,3 +20,9 @@ def test_it_compiles_as_one_graph(op, launched):
         torch.testing.assert_close(calls.both_passes(function, *arguments), expected, **slack)
         assert launched == eager_launches
         launched.clear()
+
+
+def test_one_tensor_may_be_given_twice():
+    x = calls.ARGUMENTS["attention"](9, BF16)[0]
+    compiled = torch.compile(lambda x: ops.attention(x, x, x), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), ops.attention(x, x, x))

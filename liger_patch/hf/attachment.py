@@ -35,8 +35,20 @@ def stock_class(cls: Any) -> Any:
     if "_liger_recipe" in vars(cls):
         return cls.__base__
     if hasattr(cls, "_liger_recipe"):  # FSDP, for one, puts a class of its own on top of ours
-        return type(cls.__name__, tuple(map(stock_class, cls.__bases__)), dict(vars(cls)))
+        members = {name: value for name, value in vars(cls).items() if name != "forward" or _has_own_forward(cls)}
+        return type(cls.__name__, tuple(map(stock_class, cls.__bases__)), members)
     return cls
+
+
+def _has_own_forward(cls: Any) -> bool:
+    return _bare(cls.forward) is not _bare(super(cls, cls).forward)
+
+
+def _bare(method: Any) -> Any:
+    """Less the checkpointing wrapper that newer transformers gives every subclass of a decoder layer."""
+    while getattr(getattr(method, "__code__", None), "co_name", None) == "forward_with_checkpointing":
+        method = method.__wrapped__
+    return method
 
 
 def obstacle(module: nn.Module, expected: Any) -> str | None:
@@ -45,7 +57,7 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
     if not issubclass(cls, expected):
         return f"it is a {cls.__name__}"
     for name in ("forward", "_norm"):
-        if getattr(cls, name, None) is not getattr(expected, name, None):
+        if _bare(getattr(cls, name, None)) is not _bare(getattr(expected, name, None)):
             return f"{cls.__name__} has its own {name}"
     return None if reaches_class_forward(module) else "its forward was replaced on the instance"
 
@@ -62,7 +74,7 @@ def is_bare(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
     return not (
         "forward" in module.__dict__
-        or module._forward_hooks
+        or (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -73,13 +85,18 @@ def is_bare(module: nn.Module) -> bool:
     )
 
 
+def _only_records(hook: Any) -> bool:
+    """transformers' hooks for `output_attentions` and the like. They stay for good, and idle unless the call asks."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def linear_obstacle(name: str, module: Any) -> str | None:
     """Why a fused path cannot use this module's weight in place of calling it, or None if it can."""
     if type(module) is not nn.Linear:
         return f"{name} is a {type(module).__module__}.{type(module).__name__}"
     if not is_bare(module):
         return f"{name} is hooked"
-    weight = module._parameters.get("weight")
+    weight: Any = module._parameters.get("weight")
     if type(weight) not in (nn.Parameter, Tensor) or "bias" not in module._parameters or weight.is_meta:
         return f"the weight of {name} is sharded, quantised or not loaded"
     return None

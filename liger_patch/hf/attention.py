@@ -61,12 +61,15 @@ def _attend(
         if blind is not None:
             out = blind.mend(out, mask, q, k.shape[2], lambda some, closed: eager(module, some, k, v, closed, **call))
         return out, None
+    # Flash attention and paged caches bring their lengths with the call, in place of a mask.
+    readable = isinstance(mask, Tensor) and mask.dim() == 4
+    readable |= mask is None and (loaded is eager or loaded is sdpa_attention_forward) and "cu_seq_lens_q" not in call
+    if not (readable and (loaded is eager or masks.is_replaceable(loaded))):
+        if sparse:
+            raise ValueError("attention_normalizer='sparsemax' cannot serve this call; load the model with 'sdpa'")
+        return loaded(module, q, k, v, mask, **call)
     if not needs_scores:
         warn_once(f"attention takes a slower path for {'dropout' if compact else 'a mask that is not key ranges'}")
-    if not (loaded is eager or loaded is sdpa_attention_forward or (isinstance(mask, Tensor) and mask.dim() == 4)):
-        if sparse:
-            raise ValueError("attention_normalizer='sparsemax' cannot read this mask; load the model with 'sdpa'")
-        return loaded(module, q, k, v, mask, **call)
     # SDPA has no softcap, and drops one without a word.
     if needs_scores or call.get("softcap") is not None or loaded is eager:
         causal = loaded is not eager and call.get("is_causal", module.is_causal)

@@ -37,10 +37,12 @@ def causal_lm_members(stock: Any) -> dict[str, Any]:
 
     def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
         builder = getattr(stock, "create_masks_for_generate", masking_utils.create_masks_for_generate)
-        ready = is_attached(self.base_model) and masks.layers_take_compact(self.base_model)
+        ready = is_attached(self.base_model) and masks.obstacle(self.base_model) is None
         return masks.build(builder, **arguments) if ready else builder(**arguments)
 
-    forward._liger_reads_options = True  # type: ignore[attr-defined]
+    # accelerate undoes its wrapper by following `__wrapped__`, and must stop here.
+    del forward.__wrapped__
+    vars(forward).update(__signature__=inspect.signature(stock.forward), _liger_reads_options=True)
     return {"forward": forward, "create_masks_for_generate": create_masks_for_generate}
 
 
@@ -49,6 +51,11 @@ def loss_obstacle(model: Any) -> str | None:
 
 
 def head_obstacle(model: Any) -> str | None:
+    if hasattr(model, "_get_fsdp_state"):
+        state = model._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        if any(getattr(group, "_reshard_after_forward", True) for group in groups):
+            return "FSDP frees lm_head's weight after the forward pass, before outputs.logits could be read"
     return linear_obstacle("lm_head", model.lm_head)
 
 

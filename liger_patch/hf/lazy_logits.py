@@ -108,12 +108,12 @@ class _Defer(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(f"create_graph=True cannot pass through outputs.logits; call without labels, {REMEDY}")
         needed = ctx.needs_input_grad[:3]
-        hidden, weight, bias = leaves = [
+        leaves: list[Any] = [
             x if x is None else x.detach().requires_grad_(need)
             for x, need in zip(ctx.saved_tensors, needed, strict=True)
         ]
         with torch.enable_grad():
-            _dense(hidden, weight, bias, ctx.steps).backward(upstream)
+            _dense(leaves[0], leaves[1], leaves[2], ctx.steps).backward(upstream)
         return *(None if x is None else x.grad for x in leaves), None
 
 
@@ -121,11 +121,11 @@ class LazyLogits(Tensor):
     pending: Pending
 
     @staticmethod
-    def __new__(cls, pending: Pending) -> "LazyLogits":
+    def __new__(cls: type, pending: Pending) -> "LazyLogits":
         hidden = pending.hidden
         dtype = torch.float32 if ("float",) in pending.steps else hidden.dtype
         shape = (*hidden.shape[:-1], pending.weight.shape[0])
-        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
+        logits: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
         logits.pending = pending
         return logits
 
@@ -136,6 +136,8 @@ class LazyLogits(Tensor):
             return function(this.pending.compute(), *args[1:], **kwargs or {})
         if function is Tensor.retain_grad:
             raise RuntimeError(f"the fused loss forms no gradient for outputs.logits; call without labels, {REMEDY}")
+        if function is Tensor.float and this is not None and this.dtype == torch.float32:
+            return this
         scalar = function in _SCALAR_STEPS and not kwargs and all(type(x) in (int, float) for x in args[1:])
         if scalar and this is not None and this.pending.values is None and _is_untouched(this):
             pending = replace(this.pending, steps=(*this.pending.steps, (_SCALAR_STEPS[function], *args[1:])))
@@ -148,6 +150,8 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return LazyLogits(args[0].pending)
+        if torch.Tag.inplace_view in operator.tags and isinstance(args[0], LazyLogits):
+            raise RuntimeError(f"outputs.logits cannot change shape in place; use the method without '_', {REMEDY}")
         args, kwargs = tree_map_only(LazyLogits, lambda x: x.pending.compute(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 

@@ -12,11 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.integrations.flex_attention import flex_attention_forward
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from liger_patch.hf.attachment import reaches_class_forward
 from liger_patch.hf.rebinding import callees, rebind
 from liger_patch.log import warn_once
 
+_PLAIN_IMPLEMENTATIONS = (sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
 _BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
@@ -40,31 +45,42 @@ def decoder_members(stock: Any) -> dict[str, Any]:
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if layers_take_compact(self):
+        reason = obstacle(self)
+        flash_packed = kwargs.get("cu_seq_lens_q") is not None and "flash" in (self.config._attn_implementation or "")
+        if flash_packed and kwargs.get("position_ids") is None:
+            reason = "packed documents came as cu_seq_lens, without position_ids"
+        if reason is None:
             return compact(self, *args, **kwargs)
-        warn_once("attention is left alone: not every layer is patched, so the masks stay dense")
+        warn_once(f"attention is left alone: {reason}")
         return stock.forward(self, *args, **kwargs)
 
     return {"forward": forward}
 
 
-def layers_take_compact(decoder: Any) -> bool:
+def obstacle(decoder: Any) -> str | None:
+    """Why the layers cannot be given compact masks, if they cannot. This runs at every call."""
+    name = decoder.config._attn_implementation
+    if not is_replaceable(ALL_ATTENTION_FUNCTIONS.get(name)):
+        return f"the implementation {name!r} is not one of transformers' plain ones"
     for layer in decoder.layers:
-        attention = getattr(layer, "self_attn", None)
-        if attention is None or not getattr(attention, "_liger_compact", False) or not reaches_class_forward(attention):
-            return False
-    return True
+        attention: Any = getattr(layer, "self_attn", None)
+        if not getattr(attention, "_liger_compact", False) or not reaches_class_forward(attention):
+            return "not every layer is patched, and they share one mask"
+        if not attention.is_causal:
+            return "it is not causal"
+    return None
+
+
+def is_replaceable(function: Any) -> bool:
+    """Whether it computes attention and nothing else; None is eager. Another may page a cache or talk to other GPUs."""
+    return function is None or any(function is plain for plain in _PLAIN_IMPLEMENTATIONS)
 
 
 def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     """Call one of transformers' mask builders so that it makes a compact mask where one will do."""
     config = arguments["config"]
     understood = all(name in _UNDERSTOOD or value is None for name, value in arguments.items())
-    if (
-        not understood
-        or not getattr(config, "is_causal", True)
-        or getattr(config, "use_bidirectional_attention", False)
-    ):
+    if not understood or not getattr(config, "is_causal", True):
         return builder(**arguments)
     positions, padding = arguments.get("position_ids"), arguments.get("attention_mask")
     cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)

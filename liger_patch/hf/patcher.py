@@ -28,7 +28,7 @@ class Record:
 
 
 def patch(model: Model, **options: Any) -> Model:
-    """Make a supported model run on our kernels, in place, and return it. A second call replaces the first's options."""
+    """Make a supported model run on our kernels, in place, and return it. A second call replaces the options."""
     apply(find_models(model), parse(options))
     return model
 
@@ -52,7 +52,7 @@ def unpatch(model: nn.Module | None = None) -> nn.Module | None:
 
 
 def patch_process(family: Family, options: Options) -> None:
-    """Patch the family's models that exist, and each later one as it is built. Those patched singly keep their options."""
+    """Patch the family's models that exist, and each later one as it is built. One patched singly stays as it is."""
     living = _living(family)
     single = [model for model in living if (record := record_of(model)) and not record.process_wide]
     skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
@@ -103,7 +103,7 @@ def _announce(model: Any, options: Options, placements: dict[str, Placement]) ->
     ]
     if options.strict:
         # A model that is still loading has no weights to judge the head by.
-        fusing = options.fused_linear_cross_entropy and placements["loss"].modules and not model.device.type == "meta"
+        fusing = options.fused_linear_cross_entropy and placements["loss"].modules and model.device.type != "meta"
         if fusing and (reason := head.head_obstacle(model)):
             losses.append(f"the loss is not fused with the head: {reason}")
         if losses:

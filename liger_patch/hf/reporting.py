@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, head, layers, patcher
+from liger_patch.hf import decoder_layer, head, layers, masks, patcher
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
-from liger_patch.hf.parts import Placement
+from liger_patch.hf.parts import Placement, decoders
 from liger_patch.ops import _half_layers as halves
 
 
@@ -58,8 +58,8 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         placement = placements.get(part, Placement([], ["switched off"]))
         running = [module for module in placement.modules if is_attached(module)]
         refusals = placement.refusals + ["it came after patching"] * (len(placement.modules) - len(running))
-        if part == "attention" and refusals:  # the layers share one mask
-            running = []
+        if part in ("attention", "layer") and running and (reason := _mask_obstacle(model, family)):
+            running, refusals = [], [reason]
         if part == "layer":
             obstacles = {layer: decoder_layer.layer_obstacle(layer) for layer in running}
             running, refusals = (
@@ -83,6 +83,10 @@ def _entries(model: Any, family: Family) -> list[Entry]:
             remarks.append(f"triton {choice.passed_over['triton']}")
         entries.append(Entry(title, part, len(running), op, choice.name, (*notes, *remarks)))
     return entries
+
+
+def _mask_obstacle(model: Any, family: Family) -> str | None:
+    return next(filter(None, map(masks.obstacle, decoders(model, family))), None)
 
 
 def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tuple[str, ...], list[str]]:

@@ -20,7 +20,8 @@ def column_sums(
     columns, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(0, count, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        total += tl.load(partial + rows * width + columns[None, :], (rows < count) & (columns < width)[None, :], other=0)
+        inside = (rows < count) & (columns < width)[None, :]
+        total += tl.load(partial + rows * width + columns[None, :], inside, other=0)
     tl.store(out + columns, tl.sum(total, 0), columns < width)
 
 

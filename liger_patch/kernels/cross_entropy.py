@@ -48,7 +48,8 @@ def cross_entropy_forward(
     known = counted & (label >= 0) & (label < width)
     picked = _capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan")), softcap)
 
-    top, total, plain_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+    top = tl.full([ROWS], LOWEST, tl.float32)
+    total, plain_sum = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = counted[:, None] & (columns < width)[None, :]
@@ -62,7 +63,7 @@ def cross_entropy_forward(
     log_total = tl.log(total)
     value = top - picked
     if smoothing is not None:
-        value += smoothing * (picked - plain_sum / width)
+        value = (1 - smoothing) * value + smoothing * (top - plain_sum / width)
     value += log_total + z_loss * (top + log_total) * (top + log_total)
     tl.store(loss + rows, tl.where(counted, value, 0), rows < count)
     if summary is not None:
@@ -142,12 +143,13 @@ def to_gradient(
 @triton.jit
 def scale_and_cast(out: tl.tensor, x: tl.tensor, factor: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + index, tl.load(x + index, index < count).to(tl.float32) * tl.load(factor), index < count)
+    values = tl.load(x + index, index < count).to(tl.float32)
+    tl.store(out + index, tl.where(values == 0, 0, values * tl.load(factor)), index < count)
 
 
 @opaque(lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype))
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`(x * factor).to(dtype)` in one pass. torch takes two, or one that is not vectorised."""
+    """`(x * factor).to(dtype)` in one pass. Zeros stay zeros: a step with no label divides its loss by 0."""
     out, tile = x.new_empty(x.shape, dtype=dtype), row_tile("glu", 1, x.device)
     launch(scale_and_cast, cdiv(x.numel(), tile.rows), x.device, out, x.contiguous(), factor, x.numel(), tile.rows)
     return out

@@ -31,6 +31,9 @@ def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options
     if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return _run(kernel, programs, device, *args, **options)
+    if torch.version.hip:  # there it also specialises on the size of each tensor's storage
+        kernel.run(*args, grid=(programs,), warmup=False, **options)
+        return
     # Triton works out afresh at each launch which binary serves it, and a small model then waits for the host.
     # A model's layers repeat the same launch, so the answer is kept under the arguments' exact values.
     key = (kernel.fn, device.index, *options.values(), *map(_signature, args))
@@ -52,7 +55,9 @@ def _signature(argument: Any) -> Any:
         return argument
     if kind is tuple:
         first = argument[0]
-        return tuple(map(_signature, argument)) if type(first) is tuple else (first.dtype, first.data_ptr() % 16, argument[1:])
+        if type(first) is tuple:
+            return tuple(map(_signature, argument))
+        return first.dtype, first.data_ptr() % 16, argument[1:]
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % 16
     return argument.base.dtype, *argument.block_shape  # a TMA descriptor

@@ -67,7 +67,9 @@ def rms_norm_backward(
         tl.store(partial_dweight + tl.program_id(0) * width + columns, tl.sum(dweight, 0), columns < width)
 
 
-def _output(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool, dtype: torch.dtype | None) -> Tensor:
+def _output(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool, dtype: torch.dtype | None
+) -> Tensor:
     promoted = cast_first and weight is not None and weight.dtype != x.dtype
     return empty_rows_like(x, dtype or (torch.float32 if promoted else x.dtype))
 
@@ -83,14 +85,16 @@ def forward(
     return out
 
 
-def _gradients(dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, *_: object) -> list[Tensor]:
+def _gradients(
+    dy: Tensor, x: Tensor, addend: Tensor | None, weight: Tensor | None, train_weight: bool, *_: object
+) -> list[Tensor]:
     return [empty_rows_like(x), *([weight.new_empty(weight.shape)] if weight is not None and train_weight else [])]
 
 
 @opaque(_gradients)
 def backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, train_weight: bool, eps: float, offset: float, cast_first: bool,
-    addend: Tensor | None,
+    dy: Tensor, x: Tensor, addend: Tensor | None, weight: Tensor | None, train_weight: bool,
+    eps: float, offset: float, cast_first: bool,
 ) -> list[Tensor]:
     """The gradient of `x` plus `addend`, and that of the weight if it trains."""
     dx, width, device = empty_rows_like(x), x.shape[-1], x.device

@@ -41,7 +41,9 @@ def _scale(number: tl.tensor, tensor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _position(positions: tl.tuple, offsets: tl.tuple, token: tl.tensor, inside: tl.tensor, limit: tl.tensor) -> tl.tuple:
+def _position(
+    positions: tl.tuple, offsets: tl.tuple, token: tl.tensor, inside: tl.tensor, limit: tl.tensor
+) -> tl.tuple:
     position = tl.load(positions[0] + token * positions[1], inside, other=0).to(tl.int64)
     if offsets is not None:
         position += tl.load(offsets[0] + token * offsets[1], inside, other=0)

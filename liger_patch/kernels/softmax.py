@@ -44,7 +44,9 @@ def _row(x: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor) -> t
 
 
 @triton.jit
-def _block(x: tl.tuple, dy: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tuple:
+def _block(
+    x: tl.tuple, dy: tl.tuple, row: tl.tensor, count: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tuple:
     """A block of `x` and one of `dy`, as they are stored; the forward pass has no `dy` and gets `x` twice."""
     values = tl.load(_row(x, row, count, columns), columns < width, other=-float("inf") if dy is None else 0)
     return values, values if dy is None else tl.load(_row(dy, row, count, columns), columns < width, other=0)
@@ -63,7 +65,8 @@ def _publish_summary(
     values = tl.zeros([BLOCK], x[0].dtype.element_ty)
     upstream = values if dy is None else tl.zeros([BLOCK], dy[0].dtype.element_ty)
     for block in range(blocks):
-        values, upstream = _block(x, dy, row, count, ((split + 1) * blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK), width)
+        columns = ((split + 1) * blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        values, upstream = _block(x, dy, row, count, columns, width)
         if dy is None:
             new_top = tl.maximum(top, tl.max(values.to(tl.float32)))
             total = total * exp(top - new_top) + tl.sum(exp(values.to(tl.float32) - new_top))
@@ -76,7 +79,9 @@ def _publish_summary(
 
 
 @triton.jit
-def _finish(values: tl.tensor, upstream: tl.tensor, top: tl.tensor, total: tl.tensor, FORWARD: tl.constexpr) -> tl.tensor:
+def _finish(
+    values: tl.tensor, upstream: tl.tensor, top: tl.tensor, total: tl.tensor, FORWARD: tl.constexpr
+) -> tl.tensor:
     values = values.to(tl.float32)
     return exp(values - top) * (1 / total) if FORWARD else values * (upstream.to(tl.float32) - total)
 

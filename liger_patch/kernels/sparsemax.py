@@ -1,7 +1,10 @@
 """Sparsemax without a sort.
 
 The threshold starts at max - 1 and becomes (the sum of the entries above it - 1) / their count, until that count
-stops falling. This is Newton's method on a convex, piecewise linear function: it rises and ends exactly.
+stops falling. This is Newton's method on a convex, piecewise linear function, so it ends exactly.
+
+The threshold is held as a coarse part, on a grid of 2^-12, plus a fine one, and entries are summed relative to the
+first. That resolves thousands of near-ties, and keeps the sums of 16-bit inputs exact, so true ties stay ties.
 """
 
 import torch
@@ -27,32 +30,41 @@ def _shift(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _above(z: tl.tensor, threshold: tl.tensor) -> tl.tuple:
-    """The sum and the count of each row's entries above its threshold."""
-    kept = z > threshold
-    return tl.sum(tl.where(kept, z, 0), 1)[:, None], tl.sum(kept.to(tl.int32), 1)[:, None]
+def _excess(z: tl.tensor, coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
+    return tl.maximum(z - coarse - fine, 0)
 
 
 @triton.jit
-def _raised(threshold: tl.tensor, total: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.maximum(threshold, tl.div_rn(total - 1, tl.maximum(size, 1).to(tl.float32)))
+def _above(z: tl.tensor, coarse: tl.tensor, fine: tl.tensor) -> tl.tuple:
+    kept = z - coarse > fine
+    return tl.where(kept, z - coarse, 0), kept.to(tl.int32)
 
 
 @triton.jit
-def _solve(z: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    size = tl.full(threshold.shape, 2**31 - 1, tl.int32)
+def _step(coarse: tl.tensor, total: tl.tensor, size: tl.tensor) -> tl.tuple:
+    rise = tl.where(size > 0, tl.div_rn(total - 1, size.to(tl.float32)), 0)
+    on_grid = tl.floor(rise * 4096) * (1 / 4096)
+    return coarse + on_grid, rise - on_grid
+
+
+@triton.jit
+def _solve(z: tl.tensor, coarse: tl.tensor, fine: tl.tensor) -> tl.tuple:
+    size = tl.full(coarse.shape, 2**31 - 1, tl.int32)
     falling = 1
     while falling > 0:
-        total, new_size = _above(z, threshold)
-        threshold = _raised(threshold, total, new_size)
+        values, kept = _above(z, coarse, fine)
+        new_size = tl.sum(kept, 1)[:, None]
+        coarse, fine = _step(coarse, tl.sum(values, 1)[:, None], new_size)
         falling = tl.max((new_size < size).to(tl.int32))
-        size = new_size
-    return threshold
+        size = tl.minimum(size, new_size)
+    return coarse, fine, size
 
 
 @triton.jit
-def _project(z: tl.tensor, threshold: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    return tl.where(shift == float("inf"), float("nan"), tl.maximum(z - threshold, 0))
+def _store(pointers: tl.tensor, excess: tl.tensor, shift: tl.tensor, inside: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.float16:  # the backward pass reads the support from the output
+        excess = tl.where(excess > 0, tl.maximum(excess, 2.0**-24), 0)
+    tl.store(pointers, tl.where(shift == float("inf"), float("nan"), excess), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -63,16 +75,17 @@ def sparsemax_forward(
     columns = tl.arange(0, BLOCK)
     inside = (rows < count)[:, None] & (columns < width)[None, :]
     values = _load(x, group, rows, columns, inside)
-    threshold = tl.full([ROWS, 1], -1, tl.float32)
+    coarse, fine = tl.full([ROWS, 1], -1, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     if BLOCK >= 1024:
         # Any part of a row has a threshold no higher than the whole row's, and its local maxima usually have the same.
         peaks = tl.max(tl.reshape(values, [ROWS, 8, BLOCK // 8]), 1)
         shift = _shift(peaks)
-        threshold = _solve(peaks - shift, threshold)
+        coarse, fine, _ = _solve(peaks - shift, coarse, fine)
     else:
         shift = _shift(values)
     z = values - shift
-    tl.store(in_group(out, group, rows, columns), _project(z, _solve(z, threshold), shift), inside)
+    coarse, fine, _ = _solve(z, coarse, fine)
+    _store(in_group(out, group, rows, columns), _excess(z, coarse, fine), shift, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -86,27 +99,30 @@ def sparsemax_wide_forward(
         columns = start + tl.arange(0, BLOCK)
         peaks = tl.maximum(peaks, _load(x, group, rows, columns, real & (columns < width)[None, :]))
     shift = _shift(peaks)
-    threshold = _solve(peaks - shift, tl.full([ROWS, 1], -1, tl.float32))
-    _, size = _above(peaks - shift, threshold)
+    coarse, fine, size = _solve(peaks - shift, tl.full([ROWS, 1], -1, tl.float32), tl.zeros([ROWS, 1], tl.float32))
     # Each pass writes the result for the threshold so far, and checks it. Where no two entries of the support share
-    # a column of `peaks`, the first pass is the last.
-    moving = 1
-    while moving > 0:
+    # a column of `peaks`, the first pass is the last. The limit is for an entry that rounding tosses to and fro.
+    passes_left = 64
+    while passes_left > 0:
         totals, sizes = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.int32)
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = real & (columns < width)[None, :]
             z = _load(x, group, rows, columns, inside) - shift
-            tl.store(in_group(out, group, rows, columns), _project(z, threshold, shift), inside)
-            totals += tl.where(z > threshold, z, 0)
-            sizes += (z > threshold).to(tl.int32)
-        new_size = tl.sum(sizes, 1)[:, None]
-        moving = tl.max((new_size != size).to(tl.int32))
-        threshold, size = _raised(threshold, tl.sum(totals, 1)[:, None], new_size), new_size
+            _store(in_group(out, group, rows, columns), _excess(z, coarse, fine), shift, inside)
+            values, kept = _above(z, coarse, fine)
+            totals, sizes = totals + values, sizes + kept
+        total, new_size = tl.sum(totals, 1)[:, None], tl.sum(sizes, 1)[:, None]
+        unsettled = (new_size != size) | ((new_size > 0) & (tl.abs(total - new_size * fine - 1) > 1e-5))
+        passes_left = (passes_left - 1) * tl.max(unsettled.to(tl.int32))
+        coarse, fine = _step(coarse, total, new_size)
+        size = new_size
 
 
 @triton.jit
-def _on_support(dy: tl.tuple, y: tl.tuple, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tuple:
+def _on_support(
+    dy: tl.tuple, y: tl.tuple, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
     weights = tl.load(in_group(y, group, rows, columns), inside, other=0).to(tl.float32)
     upstream = tl.load(in_group(dy, group, rows, columns), inside, other=0).to(tl.float32)
     return tl.where(weights != 0, upstream + 0 * weights, 0), weights != 0  # the product carries a NaN row along

@@ -48,7 +48,10 @@ def checked_settings(
     reduction: str,
     num_items_in_batch: Tensor | float | None,
 ) -> Settings:
+    check.number(op, "ignore_index", ignore_index)
     check.integer(op, "ignore_index", ignore_index)
+    if isinstance(num_items_in_batch, Tensor) and num_items_in_batch.numel() != 1:
+        raise ValueError(f"{op}: num_items_in_batch has shape {list(num_items_in_batch.shape)}; expected one number")
     check.one_of(op, "reduction", reduction, ("mean", "sum", "none"))
     if num_items_in_batch is not None and reduction != "mean":
         raise ValueError(f"{op}: num_items_in_batch came with reduction={reduction!r}; it belongs to 'mean'")

@@ -29,7 +29,7 @@ def decode_attention(
     """Attention of q `[B,Hq,1,D]` over the buffers k and v `[B,Hkv,K,D]`.
 
     Row b sees the keys from `starts[b]` up to but not including `lengths[b]`. The query sits at the last of them, or
-    at `position`, and sees nothing later. `splits` is how many programs share a head; by default enough to fill the GPU.
+    at `position`, and sees nothing later. `splits` is how many programs share a head; by default they fill the GPU.
     """
     return _decode("decode_attention", q, k, v, lengths, starts, position, scale, window, softcap, sinks, splits)
 

@@ -18,8 +18,14 @@ def define(
     """Register an op's reference, or a `fallback` in its place, and its Triton form."""
     registry.register(Implementation(op, "torch", fallback or getattr(reference, op), priority=0, handles=None))
     gpus = registry.TRITON_HARDWARE
+
+    def run(*args: Any) -> Any:
+        if torch.compiler.is_compiling():  # which cannot trace a Function that is given one tensor twice
+            args = tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in args)
+        return triton(*args)
+
     registry.register(
-        Implementation(op, "triton", triton, priority=20, hardware=gpus, dtypes=KERNEL_DTYPES, handles=handles)
+        Implementation(op, "triton", run, priority=20, hardware=gpus, dtypes=KERNEL_DTYPES, handles=handles)
     )
 
 

@@ -92,7 +92,7 @@ def _project(x: Tensor, gain: Tensor, norm: Norm, linears: Sequence[Any]) -> tup
 def _project_backward(
     upstream: Sequence[Tensor], dresidual: Tensor, saved: Sequence[Any], norm: Norm, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
-    """The gradients of x, the gain and the linears. `saved` is x, normed, the gain and the weights; `needs` likewise."""
+    """Gradients for x, the gain and the linears, as `needs` asks. `saved` is x, normed, the gain and the weights."""
     x, normed, gain, *weights = saved
     dlinears: list[Tensor | None] = []
     for gradient, weight_trains, bias_trains in zip(upstream, needs[2::2], needs[3::2], strict=True):
@@ -102,7 +102,7 @@ def _project_backward(
     dnormed = upstream[0].mm(weights[0])
     for gradient, weight in zip(upstream[1:], weights[1:], strict=True):
         dnormed.addmm_(gradient, weight)
-    dx, *dgain = kernels.rms_norm.backward(dnormed.view(x.shape), x, gain, needs[1], *norm, dresidual)
+    dx, *dgain = kernels.rms_norm.backward(dnormed.view(x.shape), x, dresidual, gain, needs[1], *norm)
     return dx, dgain[0] if dgain else None, dlinears
 
 
@@ -134,13 +134,14 @@ class _Attend(torch.autograd.Function):
         saved, settings, needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
         dout = dheads.unflatten(2, (-1, settings.head_size)).transpose(1, 2)
         dq, dk, dv, _ = kernels.attention.backward(dout, *saved[6:12], *ctx.masking)
-        dq, dk = kernels.rope.rotate(dq, dk, *saved[12:14], *ctx.dtypes, False, True)
-        dhead_gains = []
+        (cos, sin), (q_dtype, k_dtype) = saved[12:14], ctx.dtypes
+        dq, dk = kernels.rope.rotate(dq, dk, cos, sin, q_dtype, k_dtype, False, True)
+        dhead_gains: list[Tensor | None] = []
         if saved[14:]:
             q, k, q_gain, k_gain = saved[14:]
-            dq, *dq_gain = kernels.rms_norm.backward(dq, q, q_gain, needs[12], *settings.norms[1], None)
-            dk, *dk_gain = kernels.rms_norm.backward(dk, k, k_gain, needs[13], *settings.norms[2], None)
-            dhead_gains = [*(dq_gain or [None]), *(dk_gain or [None])]
+            dq, *dq_gain = kernels.rms_norm.backward(dq, q, None, q_gain, needs[12], *settings.norms[1])
+            dk, *dk_gain = kernels.rms_norm.backward(dk, k, None, k_gain, needs[13], *settings.norms[2])
+            dhead_gains = [each[0] if each else None for each in (dq_gain, dk_gain)]
         upstream = [each.transpose(1, 2).reshape(dout.shape[0] * dout.shape[2], -1) for each in (dq, dk, dv)]
         wanted = (needs[0], needs[11], *needs[5:11])
         dx, dgain, dlinears = _project_backward(upstream, dresidual, saved[:6], settings.norms[0], wanted)

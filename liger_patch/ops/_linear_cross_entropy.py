@@ -157,8 +157,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         first_order_only("linear_cross_entropy")
         saved = ctx.saved_tensors
         if not ctx.summed:
+            hidden, weight, bias, labels = saved
+            dloss = dloss.where(labels != ctx.settings[0], 0)  # what comes for an ignored row may well be NaN
             largest = dloss.abs().max().clamp(min=torch.finfo(dloss.dtype).tiny)
-            _, *saved = sweep(*saved, dloss / largest * LIFT, ctx.wanted, False, ctx.backend, *ctx.settings)
+            _, *saved = sweep(
+                hidden, weight, bias, labels, dloss / largest * LIFT, ctx.wanted, False, ctx.backend, *ctx.settings
+            )
             dloss = largest
         factor, scaled = dloss / LIFT, kernels.cross_entropy.scaled if ctx.backend == "triton" else _scaled
         results = zip(saved[:3], ctx.dtypes, ctx.wanted, strict=True)
@@ -171,7 +175,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x * factor).to(dtype)
+    return (x * factor).where(x != 0, 0).to(dtype)
 
 
 def _chunked(

@@ -37,7 +37,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("rms_norm")
         (x, weight), train_weight = ctx.saved_tensors, ctx.needs_input_grad[1]
-        dx, *dweight = kernels.rms_norm.backward(dy, x, weight, train_weight, *ctx.settings, None)
+        dx, *dweight = kernels.rms_norm.backward(dy, x, None, weight, train_weight, *ctx.settings)
         return dx, dweight[0] if train_weight else None, None, None, None
 
 

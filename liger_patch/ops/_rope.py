@@ -49,8 +49,9 @@ class _Rope(torch.autograd.Function):
         if (given := dk if dq is None else dq) is None:
             return None, None, None, None, None
         # An output that went unused must leave its input's gradient None, so it takes part with no heads.
-        upstream = [given[:, :0] if each is None else each for each in (dq, dk)]
-        q_gradient, k_gradient = kernels.rope.rotate(*upstream, *ctx.saved_tensors, *ctx.dtypes, ctx.interleaved, True)
+        of_q, of_k = (given[:, :0] if each is None else each for each in (dq, dk))
+        (cos, sin), (q_dtype, k_dtype) = ctx.saved_tensors, ctx.dtypes
+        q_gradient, k_gradient = kernels.rope.rotate(of_q, of_k, cos, sin, q_dtype, k_dtype, ctx.interleaved, True)
         return None if dq is None else q_gradient, None if dk is None else k_gradient, None, None, None
 
 

@@ -34,9 +34,10 @@ def rope_cached(
 ) -> tuple[Tensor, Tensor]:
     """Rotate q and k, `[T,heads,D]` or `[T,heads*D]`, by rows `positions + offsets` of `table` `[P,R]` (cos, then sin).
 
-    Outputs: `out=(q, k)` works in place. With `slots`, rotated k divided by `k_scale` goes into `k_cache`, and v divided
-    by `v_scale` into `v_cache`; a negative slot skips its token. An index out of range raises before anything is
-    written, which waits for the device; given `errors`, an int32 flag, it sets a bit there instead.
+    Each of `out` is its own input, or shares no element with any input. With `slots`, rotated k divided by `k_scale`
+    goes into `k_cache`, and v divided by `v_scale` into `v_cache`; a negative slot skips its token. An index out of
+    range raises before anything is written, which waits for the device; given `errors`, an int32 flag, it sets a bit
+    there instead.
     """
     op = "rope_cached"
     check.integer(op, "head_size", head_size, least=1)
@@ -185,14 +186,23 @@ def _check_writable(op: str, name: str, target: Tensor) -> None:
 
 
 def _rope_cached(*args: Any) -> None:
-    *tensors, k_scale, v_scale, errors = args
-    kernels.serving_rope.rotate_and_cache(*tensors, errors, *kernels.serving_rope.split_scales(k_scale, v_scale))
+    q, k, q_out, k_out, positions, offsets, table, interleaved, v, k_cache, v_cache, slots, *scales, errors = args
+    tensors = (q, k, q_out, k_out, positions, offsets, table, interleaved, v, k_cache, v_cache, slots, errors)
+    kernels.serving_rope.rotate_and_cache(*tensors, *kernels.serving_rope.split_scales(*scales))
+    _mark_written(q_out, k_out, k_cache, v_cache)
 
 
 def _mla_rope_fp8(*args: Any) -> None:
-    *tensors, q_scale, kv_scale, errors, dependent = args
-    scales = kernels.serving_rope.split_scales(q_scale, kv_scale)
-    kernels.serving_rope.rotate_and_quantise(*tensors, errors, dependent, *scales)
+    parts, outputs, positions, table, interleaved, *scales, errors, dependent = args
+    scaling = kernels.serving_rope.split_scales(*scales)
+    kernels.serving_rope.rotate_and_quantise(parts, outputs, positions, table, interleaved, errors, dependent, *scaling)
+    _mark_written(*outputs)
+
+
+def _mark_written(*tensors: Tensor | None) -> None:
+    """So that autograd refuses a backward pass that had saved one of them."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version([each for each in tensors if each is not None])
 
 
 define("rope_cached", _rope_cached)

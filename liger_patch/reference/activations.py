@@ -42,5 +42,6 @@ def sparsemax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Ten
     size = (1 + ranks * ranked > ranked.cumsum(-1)).sum(-1, keepdim=True).clamp(min=1)
     # Written as "not outside", so that a NaN spreads over its row as it does in softmax.
     support = ~((z < ranked.gather(-1, size - 1)) | (z == -math.inf))
-    threshold = (z.where(support, 0).sum(-1, keepdim=True) - 1) / support.sum(-1, keepdim=True).clamp(min=1)
-    return (z - threshold).where(support, 0).clamp(min=0).movedim(-1, dim).to(dtype or x.dtype).contiguous()
+    for _ in range(2):  # the second round takes out what the first lost to rounding
+        z = z - (z.where(support, 0).sum(-1, keepdim=True) - 1) / support.sum(-1, keepdim=True).clamp(min=1)
+    return z.where(support, 0).clamp(min=0).movedim(-1, dim).to(dtype or x.dtype).contiguous()

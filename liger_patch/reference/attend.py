@@ -52,7 +52,9 @@ def decode_attention(
     splits: int | None = None,
 ) -> Tensor:
     ranges = torch.stack(_decode_range(k, starts, lengths, position, window), -1)[:, None]
-    return attention(q, k, v, scale, False, None, softcap, sinks, ranges)
+    visible = visible_keys(q, k, False, None, ranges, None)
+    # What lies outside a row's keys may be fresh memory, and a weight of zero does not cancel a NaN.
+    return _mix(_weights(_scores(q, k, scale, softcap), visible, sinks), v.where(visible.mT, 0))
 
 
 def decode_attention_partials(
@@ -78,6 +80,7 @@ def decode_attention_partials(
     lse = scores.logsumexp(-1)
     if sinks is not None:
         lse[..., 0] = torch.logaddexp(lse[..., 0], sinks.to(lse.dtype))
+    v = v.where(visible.any(2, keepdim=True).mT, 0)
     return widened(_mix((scores - lse[..., None]).exp().where(visible, 0), v)), lse
 
 

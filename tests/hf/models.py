@@ -31,6 +31,8 @@ def config_for(family="llama", **changes):
 
 def tiny(family="llama", attention="eager", auto=AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
+    if (family, attention) == ("gemma2", "sdpa"):
+        attention = None  # SDPA where transformers still allows it for Gemma 2, and eager after that
     model = auto.from_config(config_for(family, initializer_range=0.15, **changes), attn_implementation=attention)
     for parameter in model.parameters():
         if parameter.dim() == 1:

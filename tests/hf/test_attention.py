@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from liger_patch import patch, reference, report
@@ -113,5 +115,37 @@ def test_a_stock_layer_added_later_gets_a_dense_mask(caplog):
     model = patch(tiny())
     model.model.layers[1] = tiny().model.layers[1]
     assert_as_stock(tiny(), batch("right padded"), model)
-    assert not masks.layers_take_compact(model.model) and "not every layer is patched" in caplog.text
+    assert "not every layer is patched" in caplog.text
     assert report(model)["attention"].modules == 0
+
+
+def test_an_attention_function_that_does_more_is_still_called(monkeypatch):
+    def doubled(*args, **kwargs):
+        return 2 * sdpa_attention_forward(*args, **kwargs)[0], None
+
+    model = patch(tiny(attention="sdpa"))
+    monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", doubled)
+    for layout in ("dense", "packed"):
+        assert_as_stock(tiny(attention="sdpa"), batch(layout), model)
+    assert "not one of transformers' plain ones" in str(report(model))
+
+
+def test_layers_made_bidirectional_by_hand():
+    stock, patched = tiny(attention="sdpa"), patch(tiny(attention="sdpa"))
+    for layer in (*stock.model.layers, *patched.model.layers):
+        layer.self_attn.is_causal = False
+    assert_as_stock(stock, patched=patched)
+
+
+def test_packing_by_cu_seq_lens_alone_stays_with_flash_attention(monkeypatch):
+    model, seen = tiny(), []
+    model.config._attn_implementation = "flash_attention_2"
+
+    def flash(module, q, *_, **call):
+        seen.append(call["cu_seq_lens_q"])
+        return q.transpose(1, 2), None
+
+    monkeypatch.setattr(masks, "_PLAIN_IMPLEMENTATIONS", (flash,))
+    monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "flash_attention_2", flash)
+    patch(model)(TWO_DOCUMENTS["input_ids"], cu_seq_lens_q=tensor([0, 3, 6]))
+    assert len(seen) == 2

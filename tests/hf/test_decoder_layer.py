@@ -82,3 +82,11 @@ def test_a_frozen_layer_keeps_no_more_than_it_must():
     training = saved_elements(model)
     model.model.layers.requires_grad_(False)
     assert training - saved_elements(model) == 2 * 28 * (2 * 32 + 64 + 48)  # the inputs of its matmuls
+
+
+def test_asking_for_hidden_states_costs_no_fusion_then_or_later(fused):
+    model = patch(tiny()).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model(**batch()).loss + model(**batch(), output_hidden_states=True).hidden_states[-1].sum()
+    loss.backward()
+    assert len(fused) == 16

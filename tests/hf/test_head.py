@@ -5,11 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainingArguments
 
-from liger_patch import patch, report
+from liger_patch import patch, report, unpatch
 from liger_patch.hf import lazy_logits
-from tests.hf.models import VOCABULARY, assert_as_stock, assert_same, batch, tiny
+from tests.hf.models import VOCABULARY, assert_as_stock, assert_same, batch, results, tiny
 from tests.support import DEVICE, ON_GPU
 
 
@@ -68,6 +70,7 @@ USES = {
     "in a custom function": Doubled.apply,
     "passed through a custom function": lambda logits: Reversed.apply(logits) * 2,
     "edited in place": edited,
+    "edited through float()": lambda logits: (edited(logits.float()), logits)[1],
     "detached": lambda logits: logits.detach() * 2,
     "made a leaf": lambda logits: logits.detach().requires_grad_() * 2,
     "sliced": lambda logits: logits[:, :-1].contiguous(),
@@ -123,7 +126,9 @@ def test_logits_read_too_late_raise_and_name_the_option(change):
         late.logits.sum()
 
 
-def test_retain_grad_raises_rather_than_stay_empty():
+def test_what_lazy_logits_cannot_do_raises():
+    with pytest.raises(RuntimeError, match="cannot change shape in place"):
+        patch(tiny())(**batch()).logits.unsqueeze_(0)
     with pytest.raises(RuntimeError, match="fused_linear_cross_entropy=False"):
         patch(tiny())(**batch()).logits.retain_grad()
 
@@ -144,7 +149,11 @@ def test_shifted_labels_with_kept_logits():
 def test_every_label_ignored():
     inputs = batch() | {"labels": torch.full((2, 14), -100, device=DEVICE)}
     assert_as_stock(tiny(), inputs | {"num_items_in_batch": 37})
-    assert patch(tiny())(**inputs).loss.isnan()
+    for count in (None, torch.tensor(0)):  # Trainer passes the second
+        model = patch(tiny())
+        loss = model(**inputs, num_items_in_batch=count).loss
+        loss.backward()
+        assert loss.isnan() and not any(parameter.grad.any() for parameter in model.parameters())
 
 
 def test_a_label_outside_the_vocabulary_raises():
@@ -218,3 +227,21 @@ def test_trainer_with_accumulation_and_metrics(tmp_path, computed):
 
     stock = outcome(tiny("gemma2"))
     assert_same(outcome(patch(tiny("gemma2"))), stock)
+
+
+@pytest.mark.skipif(ON_GPU, reason="gloo serves the CPU")
+@pytest.mark.parametrize("reshard", [False, True])
+def test_fsdp(reshard, tmp_path, request, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    model, mesh = patch(tiny()), init_device_mesh(DEVICE, (1,))
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard)
+    output, stock = model(**batch()), results(tiny(), batch())
+    ours = {"loss": output.loss.detach(), "logits": output.logits.detach().clone()}
+    output.loss.backward()
+    assert_same(ours | {name: p.grad.full_tensor() for name, p in model.named_parameters()}, stock)
+    assert isinstance(output.logits, lazy_logits.LazyLogits) != reshard
+    assert "own forward" not in str(report(model))
+    assert unpatch(model)(**batch()).logits.grad_fn.name() != "_DeferBackward"

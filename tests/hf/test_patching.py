@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator, cpu_offload
 from accelerate.hooks import remove_hook_from_submodules
 from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
@@ -209,6 +210,7 @@ def test_under_accelerates_autocast_wrapper(launched, request):
     launched.clear()
     unpatch(model)(**batch())
     assert not launched and is_patched(patch(model))
+    assert is_patched(extract_model_from_parallel(model, keep_fp32_wrapper=False))
 
 
 def test_unpatch_keeps_a_class_that_was_put_on_top_of_ours():

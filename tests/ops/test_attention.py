@@ -121,6 +121,8 @@ def test_a_window_of_one_is_the_querys_own_position():
 
 
 def test_a_query_with_no_key_gives_zeros():
+    q, k, v = inputs(3)
+    assert not ops.attention(q, k[:, :, :0], v[:, :, :0]).any()
     assert not ops.attention(*inputs(dtype=FP16), padding_mask=padding((70, LENGTH), (0, 0)))[:, :, :70].any()
 
 

@@ -79,6 +79,14 @@ def test_the_two_halves(launched):
     torch.testing.assert_close(ops.merge_attention(outputs, lse), ops.decode_attention(q, k, v, **options))
 
 
+def test_the_reference_too_ignores_fresh_memory(backend):
+    backend("torch")
+    q, k, v = inputs()
+    k[:, :, 90:], v[:, :, 90:] = math.nan, math.nan
+    outputs, _ = ops.decode_attention_partials(q, k, v, lengths=tensor([90] * 3))
+    assert outputs.isfinite().all() and ops.decode_attention(q, k, v, position=89).isfinite().all()
+
+
 def test_what_lies_outside_a_rows_keys_is_never_read():
     q, k, v = inputs()
     clean = ops.decode_attention(q, k[:, :, 10:90], v[:, :, 10:90], splits=2)

@@ -117,6 +117,8 @@ MISTAKES = {
     "labels has shape": lambda: ops.cross_entropy(randn(2, 8), tensor([1])),
     "reduction is 'avg'": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), reduction="avg"),
     "label_smoothing is 2": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), label_smoothing=2),
+    "ignore_index is a NoneType": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), ignore_index=None),
+    "expected one number": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), num_items_in_batch=tensor([1, 2])),
     "belongs to 'mean'": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), reduction="sum", num_items_in_batch=3),
     "weight is torch.float16": lambda: ops.linear_cross_entropy(randn(1, 8), randn(4, 8).half(), tensor([1])),
     "or a head_size": lambda: ops.rope_cached(*flat()),

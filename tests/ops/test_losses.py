@@ -194,3 +194,12 @@ def test_a_label_outside_the_vocabulary_raises(label):
         ops.cross_entropy(randn(2, 40), tensor([0, label]))
     with pytest.raises(ValueError, match=f"labels holds {label}"):
         ops.linear_cross_entropy(randn(2, 8), randn(40, 8), tensor([0, label]))
+
+
+def test_what_comes_back_for_an_ignored_row_is_ignored(either):
+    labels = tensor([[1, 2, -100], [-100] * 3])
+    assert_matches(
+        lambda h, w: (ops.linear_cross_entropy(h, w, labels, reduction="none").sum(1) / tensor([2, 0])).nanmean(),
+        lambda h, w: F.cross_entropy(h[0] @ w.T, labels[0]),
+        *(randn(2, 3, 16), randn(50, 16)),
+    )

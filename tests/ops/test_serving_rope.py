@@ -158,3 +158,11 @@ def test_mla_reports_a_position_out_of_range():
 def test_a_gpu_without_fp8_is_named():
     with targets.pretending("sm_80"), pytest.raises(ValueError, match=r"sm_80\) has no FP8"):
         ops.mla_rope_fp8(*mla_inputs(()))
+
+
+def test_autograd_notices_a_rotation_in_place():
+    (q, k, positions, table), weight = inputs(), randn(16)
+    product = (weight * q).sum()
+    ops.rope_cached(q, k, positions, table, out=(q, k))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()

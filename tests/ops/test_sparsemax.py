@@ -79,3 +79,19 @@ def test_any_dim(shape, dim):
 @each_layout
 def test_strided_inputs(layout):
     check(*laid_out(layout, randn(2, 3, 24)))
+
+
+@pytest.mark.parametrize(("width", "level"), [(4096, 1e-4), (131072, 0.1), (50000, 0.001)])
+def test_many_ties_just_above_the_threshold(width, level):
+    x = torch.full((width,), level, device=DEVICE)
+    x[0] = 1
+    y = ops.sparsemax(x)
+    assert y.double().sum().item() == pytest.approx(1, abs=2e-5) and y.all()
+
+
+def test_weights_too_small_for_fp16_keep_their_gradient():
+    check(randn(16, 4096, dtype=torch.float16, scale=1e-3))
+
+
+def test_bf16_entries_that_fall_exactly_on_the_threshold_stay_outside_the_support():
+    check(randn(400, 64, dtype=torch.bfloat16))

@@ -25,7 +25,7 @@ from liger_patch.kernels.attention.common import (
     streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
-from liger_patch.kernels.math import LOG2E, exp2
+from liger_patch.kernels.math import exp2
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 # The per-query statistics are padded to this, the most queries in any tile, so that they load without a mask.
@@ -58,7 +58,7 @@ def attention_dq(
     mean = tl.sum(upstream.to(tl.float32) * output.to(tl.float32), 1)
     # An infinite log-sum-exp gives zero weights to the queries that saw nothing and to those past the end.
     log_total = tl.load(lse + row.to(tl.int64) * queries + query, query < queries, other=-float("inf"))
-    log_total = tl.where(log_total == -float("inf"), float("inf"), log_total * LOG2E)
+    log_total = tl.where(log_total == -float("inf"), float("inf"), log_total)
     mine = statistics + row.to(tl.int64) * 2 * aligned + query
     tl.store(mine, log_total)
     tl.store(mine + aligned, mean)
@@ -155,7 +155,8 @@ def attention_dkv(
         if dv is not None:
             v_gradient = product(weights, upstream, v_gradient)
         if dk is not None:
-            k_gradient = product(_score_gradient(weights, dweights - mean[None, :], scores, softcap), q_tile, k_gradient)
+            dscores = _score_gradient(weights, dweights - mean[None, :], scores, softcap)
+            k_gradient = product(dscores, q_tile, k_gradient)
 
     if key_mask is not None:  # keys do not mix, so a masked one can be dropped at the end
         real = real_keys(key_mask, batch, key, keys)[:, None]
@@ -208,7 +209,8 @@ def backward(
     tiles, bounds = cdiv(keys, tile.keys), None
     if ranges is not None:
         bounds = q.new_empty(batch * tiles, 4, dtype=torch.int32)
-        launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths, tile.queries, tile.keys, 1024)
+        launch(attention_query_tiles, batch * tiles, device, bounds, strided(ranges), *lengths,
+               tile.queries, tile.keys, 1024)
     # With few key heads a program for each would leave the GPU idle, so each query head then gets its own.
     spread = group > 1 and batch * kv_heads * tiles < 1.5 * hardware.of(device).processors
     parts = [lse.new_empty(batch, heads, keys, size) for _ in range(2)] if spread else (dk, dv)
@@ -218,6 +220,6 @@ def backward(
         launch(attention_dkv, rows * tiles, device, strided(k_part), strided(v_part), statistics, bounds, *inputs,
                *shared, rows, *sizes, 1 if spread else group, **tile.options)
     if spread:
-        launch(attention_sum_groups, batch * kv_heads * cdiv(keys, 16), device, strided(dk), strided(dv), strided(parts[0]),
-               strided(parts[1]), keys, kv_heads, *sizes[1:], 16, num_warps=8)
+        launch(attention_sum_groups, batch * kv_heads * cdiv(keys, 16), device, strided(dk), strided(dv),
+               *map(strided, parts), keys, kv_heads, *sizes[1:], 16, num_warps=8)
     return dq, dk, dv, statistics

@@ -36,7 +36,7 @@ class _Descriptor(TensorDescriptor):
 def streamed(x: Tensor, rows: int) -> Any:
     """`[B,H,S,D]` as `load_tile` takes it inside a loop: through Hopper's copy engine where that can address it."""
     gpu, strides = hardware.of(x.device), x.stride()
-    addressable = strides[3] == 1 and 0 not in strides and (strides[0] | strides[1] | strides[2]) % 8 == 0
+    addressable = x.numel() and strides[3] == 1 and 0 not in strides and (strides[0] | strides[1] | strides[2]) % 8 == 0
     if gpu.arch == 90 and gpu.vendor == "nvidia" and x.element_size() == 2 and addressable and x.data_ptr() % 16 == 0:
         return _Descriptor(x, x.shape, strides, [1, 1, rows, padded_head(x.shape[3])])
     return x, *strides

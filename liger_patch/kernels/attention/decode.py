@@ -1,5 +1,7 @@
 """Split-K attention for one query: each program takes a run of keys, and a second launch merges the runs."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +11,7 @@ from liger_patch import hardware
 from liger_patch.kernels.attention.common import load_tile, scores_of
 from liger_patch.kernels.attention.forward_pass import extend_softmax, finish_softmax, start_softmax
 from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
-from liger_patch.kernels.math import LOWEST, exp, let_next_kernel_start, wait_for_previous_kernel
+from liger_patch.kernels.math import LN2, LOWEST, exp, let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 RUN_MULTIPLE = tl.constexpr(64)  # part of the op's definition: the reference cuts the keys at the same places
@@ -32,7 +34,8 @@ def decode_partials(
     let_next_kernel_start()
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     part, program = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
-    kv_head, split, batch = program % KV_HEADS, program // KV_HEADS % splits, (program // KV_HEADS // splits).to(tl.int64)
+    kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
+    batch = (program // KV_HEADS // splits).to(tl.int64)
     member, columns = part * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :].to(tl.int64)
     head, real = (kv_head * GROUP + member).to(tl.int64), member < GROUP
     inside = real[:, None] & (columns < SIZE)
@@ -72,7 +75,7 @@ def decode_partials(
     row = (batch * (KV_HEADS * GROUP) + head) * splits + split
     tl.store(out + row[:, None] * SIZE + columns, mixed, inside)
     if lse is not None:
-        tl.store(lse + row, log_total, real)
+        tl.store(lse + row, log_total * LN2, real)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -124,8 +127,9 @@ def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:
     return out
 
 
-def _partial_outputs(q: Tensor, k: Tensor, v: Tensor, splits: int | None, *rest: object) -> tuple[Tensor, Tensor]:
-    shape = (*q.shape[:2], splits or splits_to_fill(q, k, rest[-2]))  # type: ignore[arg-type]
+def _partial_outputs(q: Tensor, k: Tensor, v: Tensor, splits: int | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, window, _softcap = rest
+    shape = (*q.shape[:2], splits or splits_to_fill(q, k, window))
     return q.new_empty(*shape, q.shape[3], dtype=torch.float32), q.new_empty(shape, dtype=torch.float32)
 
 

@@ -20,7 +20,7 @@ from liger_patch.kernels.attention.common import (
     streamed,
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
-from liger_patch.kernels.math import LN2, LOG2E, LOWEST, exp2
+from liger_patch.kernels.math import LOG2E, LOWEST, exp2
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 
@@ -44,8 +44,8 @@ def extend_softmax(
 
 @triton.jit
 def finish_softmax(mixed: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """The output and the natural log-sum-exp: zero and -inf for a row that saw nothing."""
-    return mixed * tl.where(total == 0, 0, 1 / total)[:, None], (top + tl.log2(total)) * LN2
+    """The output and the base-2 log-sum-exp: zero and -inf for a row that saw nothing."""
+    return mixed * tl.where(total == 0, 0, 1 / total)[:, None], top + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=["lse"])
@@ -97,7 +97,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ranges: Tensor | None, key_mask: Tensor | None,
     scale: float, causal: bool, window: int | None, softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and each query's log-sum-exp."""
+    """The output and each query's base-2 log-sum-exp."""
     out, lse = _outputs(q)
     (batch, heads, queries, size), keys, tile = q.shape, k.shape[2], attention_tile("forward", q)
     launch(attention_forward, batch * heads * cdiv(queries, tile.queries), q.device, strided(out), lse,
