@@ -30,12 +30,18 @@ def processes(count: int, preload: Sequence[str]) -> concurrent.futures.ProcessP
     return concurrent.futures.ProcessPoolExecutor(count, context)
 
 
-def save(path: Path, results: dict[str, Any], problems: list[str]) -> None:
+def save(path: Path, name: str, result: dict[str, Any], problems: list[str]) -> None:
+    """Put one workload's or case's figures into a result file. Those already there stay, if the setting is the same."""
     installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     setting = {"date": str(datetime.date.today()), "gpu": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
-    setting |= {name: installed[name] for name in PACKAGES if name in installed}
+    setting |= {package: installed[package] for package in PACKAGES if package in installed}
+    record = json.loads(path.read_text()) if path.exists() else {}
+    if record.get("setting") != setting:
+        record = {"setting": setting, "problems": [], "results": {}}
+    record["problems"] = [each for each in record["problems"] if not each.startswith(f"{name}:")] + problems
+    record["results"][name] = result
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"setting": setting, "problems": problems, "results": results}, indent=1) + "\n")
+    path.write_text(json.dumps(record, indent=1) + "\n")
 
 
 def percentiles(samples: Sequence[float]) -> list[float]:

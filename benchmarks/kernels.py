@@ -120,7 +120,7 @@ def main() -> None:
             medians = [str(figures[which]["us"][1]) for which in ("forward", "backward", "both") if which in figures]
             print(f" | {arm}", " / ".join(medians), end="")
         print(flush=True)
-        harness.save(args.output / "kernels.json", results, problems)
+        harness.save(args.output / "kernels.json", name, results[name], found)
     if problems:
         raise SystemExit("\n".join(problems))
 

@@ -122,7 +122,7 @@ def main() -> None:
         if strangers := set(given or ()) - set(known):
             parser.error(f"{args.kind} has no {', '.join(strangers)}")
     harness.require_gpu()
-    measure, results, problems = training if args.kind == "training" else generation, {}, []
+    measure, problems = training if args.kind == "training" else generation, []
     for name in args.workloads or WORKLOADS[args.kind]:
         by_arm: dict[str, Any] = {}
         for arm in args.arms or ARMS[args.kind]:
@@ -131,9 +131,9 @@ def main() -> None:
             except Exception as error:  # one arm out of memory should not cost the others their figures
                 by_arm[arm] = {"error": f"{type(error).__name__}: {error}"[:300]}
             print(f"{name:<17} {arm:<9}", by_arm[arm], flush=True)
-        results[name] = by_arm
-        problems += [f"{name}: {each}" for each in objections(by_arm)]
-        in_own_process(harness.save, args.output / f"{args.kind}.json", results, problems)
+        found = [f"{name}: {each}" for each in objections(by_arm)]
+        problems += found
+        in_own_process(harness.save, args.output / f"{args.kind}.json", name, by_arm, found)
     if problems:
         raise SystemExit("\n".join(problems))
 

@@ -54,7 +54,7 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
 
 
 @each_target
-@pytest.mark.parametrize(("size", "dtype"), [(64, FP16), (96, BF16), (256, BF16), (64, FP32), (256, FP32)])
+@pytest.mark.parametrize(("size", "dtype"), [(64, FP16), (96, BF16), (256, BF16), (64, FP32), (128, FP32), (256, FP32)])
 def test_attention_with_every_option_fits(size, dtype, target):
     q, k, v = test_attention.inputs(size=size, dtype=dtype)
     options = {"softcap": 5.0, "sinks": randn(4), "window": 9}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from liger_patch import hardware
-from liger_patch.kernels.launcher import cdiv, power_of_two
+from liger_patch.kernels.launcher import power_of_two
 
 
 class RowRule(NamedTuple):
@@ -57,8 +57,7 @@ def walk(tile: RowTile, tiles: int, bytes_per_element: int, device: torch.device
     """For a kernel whose programs each walk over many tiles: how many programs, and how many tiles are in flight."""
     gpu = hardware.of(device)
     stages = 3 if 3 * tile.rows * tile.block * bytes_per_element < gpu.shared_memory else 1
-    # 16 warps a processor keep the memory busy. Equal shares leave no program to finish a last tile alone.
-    return cdiv(tiles, cdiv(tiles, gpu.processors * max(1, 16 // tile.warps))), stages
+    return min(tiles, gpu.processors * max(1, 16 // tile.warps)), stages  # 16 warps a processor keep the memory busy
 
 
 class AttentionTile(NamedTuple):
@@ -74,7 +73,7 @@ class AttentionTile(NamedTuple):
 
 
 T = AttentionTile
-# Table -> bytes in one padded head -> kernel -> tile. Only Hopper's were timed; the others are sized to fit.
+# Table -> bytes in one padded head -> kernel -> tile. "small" was never timed, only sized to fit.
 ATTENTION_TILES = {
     "hopper": {
         128: {"forward": T(64, 64, 4, 3), "dq": T(64, 64, 4, 3), "dkv": T(64, 64, 4, 3), "decode": T(16, 64, 4, 3)},
@@ -87,13 +86,10 @@ ATTENTION_TILES = {
         256: {"forward": T(64, 32, 4, 2), "dq": T(64, 32, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 32, 4, 2)},
         512: {"forward": T(64, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(16, 32, 4, 1), "decode": T(16, 32, 4, 1)},
     },
-    "hopper fp32": {
-        256: {"forward": T(64, 32, 4, 2), "dq": T(64, 32, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 32, 4, 1)},
-        512: {"forward": T(64, 32, 4, 1), "dq": T(64, 32, 4, 1), "dkv": T(32, 64, 4, 1), "decode": T(16, 32, 4, 1)},
-        1024: {"forward": T(16, 16, 4, 1), "dq": T(16, 16, 4, 1), "dkv": T(16, 16, 4, 1), "decode": T(16, 16, 4, 1)},
-    },
-    "small fp32": {
-        256: {"forward": T(32, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(32, 32, 4, 1), "decode": T(16, 32, 4, 1)},
+    # Under 64 rows, fp32 stays off Hopper's warp-group products: little slower, and see `attention.common.loadable`.
+    "fp32": {
+        256: {"forward": T(32, 32, 2, 2), "dq": T(32, 32, 2, 2), "dkv": T(32, 32, 2, 2), "decode": T(16, 32, 4, 1)},
+        512: {"forward": T(32, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(32, 32, 4, 1), "decode": T(16, 32, 4, 1)},
         1024: {"forward": T(16, 16, 4, 1), "dq": T(16, 16, 4, 1), "dkv": T(16, 16, 4, 1), "decode": T(16, 16, 4, 1)},
     },
     "interpreter": {
@@ -113,6 +109,6 @@ def attention_tile(kernel: str, q: torch.Tensor) -> AttentionTile:
 def attention_row(q: torch.Tensor) -> dict[str, AttentionTile]:
     gpu = hardware.of(q.device)
     table = "hopper" if (gpu.vendor, gpu.arch) == ("nvidia", 90) else "small"
-    table = "interpreter" if gpu.vendor == "cpu" else f"{table} fp32" if q.dtype == torch.float32 else table
+    table = "interpreter" if gpu.vendor == "cpu" else "fp32" if q.dtype == torch.float32 else table
     rows, head_bytes = ATTENTION_TILES[table], padded_head(q.shape[-1]) * q.element_size()
     return rows.get(head_bytes) or rows[min(size for size in rows if size > head_bytes)]

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,14 +30,13 @@ def cross_entropy(
     op = "cross_entropy"
     check.rows(op, "logits", logits)
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
-    run = select(
-        op,
-        traits_of(settings),
-        logits=logits,
-        labels=checked_labels(op, labels, logits, logits.shape[-1], ignore_index),
-    )
-    losses = run(logits.reshape(labels.numel(), logits.shape[-1]), labels.flatten().long(), *settings)
-    return reduced(losses if reduction == "none" else losses.sum(), labels, ignore_index, reduction, num_items_in_batch)
+    check.tensor(op, "labels", labels, logits.shape[:-1], check.INTEGERS)
+    run = select(op, traits_of(settings), logits=logits, labels=labels)
+    safe, refuse_bad_labels = screened(op, labels, logits.shape[-1], ignore_index)
+    losses = run(logits.reshape(labels.numel(), logits.shape[-1]), safe, *settings)
+    loss = reduced(losses if reduction == "none" else losses.sum(), labels, ignore_index, reduction, num_items_in_batch)
+    refuse_bad_labels()
+    return loss
 
 
 def checked_settings(
@@ -63,11 +63,26 @@ def traits_of(settings: Settings) -> tuple[str, ...]:
     return present(label_smoothing=settings[1] > 0, softcap=settings[2], z_loss=settings[3] > 0)
 
 
-def checked_labels(op: str, labels: Tensor, rows: Tensor, classes: int, ignore_index: int) -> Tensor:
-    check.tensor(op, "labels", labels, rows.shape[:-1], check.INTEGERS)
+def screened(op: str, labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Callable[[], None]]:
+    """Flat labels with any that are out of range ignored, and a function that raises if there were such.
+
+    Calling it after the work is queued keeps the GPU busy while the host waits for the answer.
+    """
+    labels = labels.flatten().long()
     wrong = (labels != ignore_index) & ((labels < 0) | (labels >= classes))
-    check.in_range(op, "labels", labels, wrong, f"0 to {classes - 1}, or the ignore_index {ignore_index}")
-    return labels
+    expected = f"0 to {classes - 1}, or the ignore_index {ignore_index}"
+    answer, arrived = None, None
+    if labels.is_cuda and not torch.compiler.is_compiling():
+        answer = wrong.any().to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream(labels.device).record_event()
+
+    def refuse() -> None:
+        if arrived is not None:
+            arrived.synchronize()
+        if answer is None or answer:
+            check.in_range(op, "labels", labels, wrong, expected)
+
+    return labels.masked_fill(wrong, ignore_index), refuse
 
 
 def reduced(

@@ -8,7 +8,7 @@ from torch import Tensor
 from liger_patch import kernels, reference
 from liger_patch.kernels.launcher import cdiv, opaque
 from liger_patch.ops import _checks as check
-from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_labels, checked_settings, reduced, traits_of
+from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_settings, reduced, screened, traits_of
 from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, select
 from liger_patch.reference.loss import cross_entropy_to_gradient
 
@@ -42,10 +42,12 @@ def linear_cross_entropy(
         if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
             raise TypeError(f"{op}: {name} is {tensor.dtype}, hidden {hidden.dtype}; expected one dtype, or autocast")
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
-    checked_labels(op, labels, hidden, weight.shape[0], ignore_index)
+    check.tensor(op, "labels", labels, hidden.shape[:-1], check.INTEGERS)
     hidden = hidden.to(autocast_dtype(hidden)).reshape(labels.numel(), hidden.shape[-1])
     run = select(op, traits_of(settings), hidden=hidden, weight=weight, bias=bias, labels=labels)
-    loss = run(hidden, weight, bias, labels.flatten().long(), reduction != "none", *settings)
+    safe, refuse_bad_labels = screened(op, labels, weight.shape[0], ignore_index)
+    loss = run(hidden, weight, bias, safe, reduction != "none", *settings)
+    refuse_bad_labels()
     return reduced(loss, labels, ignore_index, reduction, num_items_in_batch)
 
 

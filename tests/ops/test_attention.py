@@ -131,6 +131,14 @@ def test_strided_inputs(layout):
     check(*laid_out(layout, *inputs(40)))
 
 
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
+def test_an_expanded_upstream_gradient(dtype):
+    q, k, v = inputs(9, dtype=dtype)
+    out = ops.attention(q, k, v)
+    expanded = torch.autograd.grad(out.sum(), (q, k, v), retain_graph=True)
+    assert all(map(torch.equal, expanded, torch.autograd.grad(out, (q, k, v), torch.ones_like(out))))
+
+
 def test_the_reference_is_torchs_attention():
     q, k, v = inputs(40, dtype=FP32)
     torch.testing.assert_close(

@@ -17,6 +17,7 @@ from liger_patch.kernels.attention.common import (
     key_range,
     key_tiles,
     load_tile,
+    loadable,
     place,
     product,
     real_keys,
@@ -26,6 +27,7 @@ from liger_patch.kernels.attention.common import (
 )
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import exp2
+from liger_patch.kernels.rows import empty_rows_like
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
 # The per-query statistics are padded to this, the most queries in any tile, so that they load without a mask.
@@ -184,7 +186,7 @@ def attention_sum_groups(
 
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple:
     statistics = lse.new_empty(*q.shape[:2], 2, cdiv(q.shape[2], ALIGNMENT.value) * ALIGNMENT.value)
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), statistics
+    return empty_rows_like(q), empty_rows_like(k), empty_rows_like(v), statistics
 
 
 @opaque(_gradients)
@@ -194,6 +196,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dq, dk, dv and `[B,H,2,Q padded]` statistics: each query's base-2 log-sum-exp, and its `dout . out`."""
     dq, dk, dv, statistics = _gradients(dout, out, lse, q, k, v)
+    dout, q, k, v = map(loadable, (dout, q, k, v))
     (batch, heads, queries, size), (_, kv_heads, keys, _), device = q.shape, k.shape, q.device
     lengths = (queries, keys, *band(queries, keys, causal, window))
     shared = (strided(ranges), strided(key_mask), scale, softcap, *lengths)

@@ -7,6 +7,7 @@ skipped, and one inside all of them is not masked.
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,6 +27,18 @@ def band(queries: int, keys: int, causal: bool, window: int | None) -> tuple[int
     """How many keys behind and ahead of its own position a query may see."""
     reach = queries + keys if window is None else min(window - 1, queries + keys)
     return reach, 0 if causal else reach
+
+
+def loadable(x: Tensor) -> Tensor:
+    """`x`, or a copy if its heads cannot be loaded 16 bytes at a time.
+
+    The kernels read each tile many times, so the copy pays. It is also needed: for an expanded operand, Triton 3.6
+    has made warp-group products that fault on an H100.
+    """
+    batch, head, row, column = x.stride()
+    if column == 1 and (x.shape[3] % 16 or not (batch | head | row | x.data_ptr()) % 16):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 class _Descriptor(TensorDescriptor):

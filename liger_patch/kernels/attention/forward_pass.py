@@ -12,6 +12,7 @@ from liger_patch.kernels.attention.common import (
     key_range,
     key_tiles,
     load_tile,
+    loadable,
     place,
     product,
     real_keys,
@@ -98,7 +99,7 @@ def forward(
     scale: float, causal: bool, window: int | None, softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The output and each query's base-2 log-sum-exp."""
-    out, lse = _outputs(q)
+    (out, lse), (q, k, v) = _outputs(q), map(loadable, (q, k, v))
     (batch, heads, queries, size), keys, tile = q.shape, k.shape[2], attention_tile("forward", q)
     launch(attention_forward, batch * heads * cdiv(queries, tile.queries), q.device, strided(out), lse,
            strided(q), streamed(k, tile.keys), streamed(v, tile.keys),
