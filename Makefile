@@ -4,7 +4,7 @@
 BASE := torch transformers accelerate
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-# $(call python,modules,extra) is a shell expression for a Python that has the modules.
+# $(call python,modules,extra) is a command that runs a Python which has the modules.
 python = $(if $(PYTHON),$(PYTHON),sh scripts/python-with "$(1)" "$(2)")
 
 .PHONY: finetune test test-convergence checkstyle benchmark figures
@@ -27,9 +27,9 @@ checkstyle:
 
 BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft,benchmark)
 benchmark:
-	$(BENCHMARK) -m benchmarks.models training $(ARGS)
-	$(BENCHMARK) -m benchmarks.models generation $(ARGS)
-	$(BENCHMARK) -m benchmarks.kernels $(ARGS)
+	status=0; for part in "models training" "models generation" kernels; do \
+		$(BENCHMARK) -m benchmarks.$$part $(ARGS) || status=1; \
+	done; exit $$status
 
 # Redraws the charts and the docs' tables from benchmarks/results.
 figures:
