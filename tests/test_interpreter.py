@@ -25,7 +25,7 @@ def probe(out, a, b, number, flag, steps, WHAT: tl.constexpr):
     elif WHAT == "maximum":
         x = tl.maximum(x, y) + tl.minimum(x, y)
     elif WHAT == "masked":
-        x = tl.load(a + index, index < 0, other=1) + tl.load(a + index, index > 0)
+        x = tl.load(a + index, index < 0, other=1) + tl.load(a + index, (index > 0) & (steps == 3))
     elif WHAT == "scalars":
         for _ in range(steps):
             x += tl.where(flag, number.to(tl.float16).to(tl.float32), 0)

@@ -94,10 +94,10 @@ def _repair() -> None:
         return original(builder, value, to, *rounding)
 
     def arithmetic(original: Any, builder: Any, *args: Any) -> Any:
-        if not _is_packed(args[0]):
-            return original(builder, *args)
         result = original(builder, *map(_unpack, args))
-        return result if result.data.dtype == bool else _convert(result.data, args[0].dtype.scalar)
+        if result.data.dtype == bool:  # a comparison keeps its operands' type, and a splat then turns it into that
+            return Handle(result.data, tl.int1)
+        return _convert(result.data, args[0].dtype.scalar) if _is_packed(args[0]) else result
 
     for name in ("cast_impl", "create_fp_to_fp"):
         _wrap(Builder, name)(cast)
