@@ -32,7 +32,7 @@ class Implementation:
 
 _table: dict[str, dict[str, Implementation]] = {}
 _pinned: dict[str, str] = {}
-_choices: dict[tuple[Any, ...], str] = {}
+_choices: dict[tuple[Any, ...], Any] = {}
 _thread = threading.local()
 
 
@@ -88,17 +88,21 @@ def explain(op: str, device: torch.device | str, dtype: torch.dtype, traits: Col
 
 
 def choose(op: str, device: torch.device, dtype: torch.dtype, traits: tuple[str, ...] = ()) -> Callable[..., Any]:
-    return _table[op][_chosen_name(op, device, dtype, traits)].function
+    return _table[op][chosen_name(op, device, dtype, traits)].function
 
 
 def all_on_triton(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a plain call of each of `ops` goes to our kernel, so that a fused path may launch them directly."""
-    if getattr(_thread, "references_only", False):
+    if wants_references():
         return False
     key = (ops, device, dtype, backend(), hardware.pretended)
     if key not in _choices:
-        _choices[key] = "triton" if all(explain(op, device, dtype).name == "triton" for op in ops) else ""
-    return bool(_choices[key])
+        _choices[key] = all(explain(op, device, dtype).name == "triton" for op in ops)
+    return _choices[key]
+
+
+def wants_references() -> bool:
+    return getattr(_thread, "references_only", False)
 
 
 @contextlib.contextmanager
@@ -112,8 +116,8 @@ def references_only() -> Iterator[None]:
 
 
 @torch.compiler.assume_constant_result
-def _chosen_name(op: str, device: torch.device, dtype: torch.dtype, traits: tuple[str, ...]) -> str:
-    if getattr(_thread, "references_only", False):
+def chosen_name(op: str, device: torch.device, dtype: torch.dtype, traits: tuple[str, ...]) -> str:
+    if wants_references():
         return "torch"
     key = (op, device, dtype, traits, backend(), hardware.pretended)
     if key not in _choices:

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from liger_patch import ops
+from liger_patch.hf.layout import Layout
 from liger_patch.kernels import launcher
+from liger_patch.ops._decoder_layer import decoder_layer
+from liger_patch.ops._layer_passes import Call
+from liger_patch.reference.layer import Adapter, Positions
 from liger_patch.testing import targets
 from tests import calls
-from tests.ops import test_attention, test_serving_rope
+from tests.ops import test_attention, test_decoder_layer, test_serving_rope
 from tests.support import BF16, FP16, FP32, ON_GPU, randint, randn, tensor
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
@@ -68,6 +72,27 @@ def test_attention_with_every_option_fits(size, dtype, target):
         matrix = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}.get(target, "mma.sync")
         forward = next(iter(kernels)).asm
         assert matrix in forward["amdgcn" if target == "gfx942" else "ptx"]
+
+
+@each_target
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
+    counts = []
+    with compiling(target) as kernels:
+        for length in (37, 2, 64):
+            sizes = {"hidden": 1152, "size": 128, "rank": 8, "length": length}
+            x, (cos, sin, _), parameters, settings = test_decoder_layer.layer(
+                BF16, **test_decoder_layer.KINDS[kind] | sizes
+            )
+            ranges = Layout((2, length), x.device, None, 0).mask(9)[:, 0]
+            settings = settings._replace(adapters=(Adapter(1.0, 0.1),) * 7)
+            calls.both_passes(decoder_layer, x, Call(Positions(cos, sin, ranges), parameters, settings, BF16, False))
+            counts.append(len(kernels))
+    assert len(set(counts)) == 1
+    for kernel in kernels if target == "sm_90" else ():
+        usage = targets.usage(kernel)
+        assert usage.spilled_bytes == 0 or kernel.name == "attention_dkv", kernel.name  # with ranges, at this head size
+        assert usage.wide_loads or kernel.name == "attention_query_tiles", kernel.name
 
 
 @each_target

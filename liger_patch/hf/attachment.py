@@ -16,6 +16,7 @@ from liger_patch.hf.rebinding import callees
 
 # A function from the stock class and some settings to the subclass's members, followed by those settings.
 Recipe = tuple[Callable[..., dict[str, Any]], *tuple[Hashable, ...]]
+_PLUMBING = ("torch.distributed.fsdp.", "accelerate.hooks")
 
 
 def attach(module: nn.Module, recipe: Recipe) -> None:
@@ -31,6 +32,10 @@ def is_attached(module: nn.Module) -> bool:
     return hasattr(type(module), "_liger_recipe")
 
 
+def our_class(cls: Any) -> Any:
+    return next(each for each in cls.__mro__ if "_liger_recipe" in vars(each))
+
+
 def stock_class(cls: Any) -> Any:
     if "_liger_recipe" in vars(cls):
         return cls.__base__
@@ -41,10 +46,10 @@ def stock_class(cls: Any) -> Any:
 
 
 def _has_own_forward(cls: Any) -> bool:
-    return _bare(cls.forward) is not _bare(super(cls, cls).forward)
+    return unwrapped(cls.forward) is not unwrapped(super(cls, cls).forward)
 
 
-def _bare(method: Any) -> Any:
+def unwrapped(method: Any) -> Any:
     """Less the checkpointing wrapper that newer transformers gives every subclass of a decoder layer."""
     while getattr(getattr(method, "__code__", None), "co_name", None) == "forward_with_checkpointing":
         method = method.__wrapped__
@@ -57,7 +62,7 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
     if not issubclass(cls, expected):
         return f"it is a {cls.__name__}"
     for name in ("forward", "_norm"):
-        if _bare(getattr(cls, name, None)) is not _bare(getattr(expected, name, None)):
+        if unwrapped(getattr(cls, name, None)) is not unwrapped(getattr(expected, name, None)):
             return f"{cls.__name__} has its own {name}"
     return None if reaches_class_forward(module) else "its forward was replaced on the instance"
 
@@ -83,6 +88,18 @@ def is_bare(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def has_only_plumbing(module: nn.Module) -> bool:
+    """Whether all that is hooked to `module` moves weights and tensors about, whatever their shape."""
+    if is_bare(module):
+        return True
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    hooks = [hook for kind in kinds for hook in getattr(module, kind).values()]
+    hooks += [hook for kind in kinds for hook in getattr(torch_module, f"_global{kind}").values()]
+    if "forward" in module.__dict__:
+        hooks.append(module.__dict__.get("_hf_hook"))
+    return all(_only_records(hook) or str(getattr(hook, "__module__", "")).startswith(_PLUMBING) for hook in hooks)
 
 
 def _only_records(hook: Any) -> bool:

@@ -28,7 +28,11 @@ def attention_members(stock: Any, rope: bool, attention: bool, normalizer: str |
         names["eager_attention_forward"] = rebind(scope["eager_attention_forward"], {"nn": with_ours})
     if attention:
         names["ALL_ATTENTION_FUNCTIONS"] = _AlwaysOurs(scope["ALL_ATTENTION_FUNCTIONS"], normalizer == "sparsemax")
-    return {"forward": rebind(stock.forward, names), "_liger_compact": attention}
+    return {
+        "forward": rebind(stock.forward, names),
+        "_liger_compact": attention,
+        "_liger_sparse": normalizer == "sparsemax",
+    }
 
 
 class _AlwaysOurs(AttentionInterface):

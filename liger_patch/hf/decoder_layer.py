@@ -1,48 +1,139 @@
-"""One decoder layer for all families, on the fused halves. A layer or a call that is unusual runs its own modules."""
+"""One decoder layer for all families. A layer or a call that is unusual runs its own modules."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from liger_patch.hf import keyless, layers, masks
-from liger_patch.hf.attachment import is_attached, is_bare, linear_obstacle
+from liger_patch import registry
+from liger_patch.hf import keyless, layers, lora, masks
+from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
 from liger_patch.log import warn_once
-from liger_patch.ops import _half_layers as halves
+from liger_patch.ops import _decoder_layer as fused
 from liger_patch.ops._dispatch import autocast_dtype
+from liger_patch.ops._layer_graphs import one_by_one
+from liger_patch.ops._layer_passes import Call
+from liger_patch.reference.layer import Positions, Settings
 
-_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+STACK, _CHECKPOINT = "liger_stack", "liger_checkpoint"  # keywords of a layer's call
+_CHECKPOINTER = "_gradient_checkpointing_func"
+_LINEARS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
 
-def layer_members(stock: Any) -> dict[str, Any]:
-    @functools.wraps(stock.forward)
-    def forward(self: Any, hidden_states: Tensor, *args: Any, **call: Any) -> Tensor:
+class Stack:
+    """Collects the calls of a decoder's layers, each of which hands its input on untouched, until the last runs all."""
+
+    def __init__(self, layers: int, run: Callable[[Tensor, list[Call]], Tensor]) -> None:
+        self.layers, self.run = layers, run
+        self.calls: list[Call] = []
+        self.x: Tensor | None = None
+
+    def add(self, x: Tensor, call: Call) -> Tensor:
+        if self.calls and x is not self.x:
+            raise RuntimeError("the decoder changes its hidden states between layers; patch with cuda_graphs=False")
+        self.x = x
+        self.calls.append(call)
+        return self.run(x, self.calls) if len(self.calls) == self.layers else x
+
+    def abandon(self, x: Tensor) -> Tensor:
+        """Catch up, for a layer that cannot be fused."""
+        calls, self.calls, self.layers, self.run = self.calls, [], 0, one_by_one
+        return one_by_one(x, calls)
+
+
+def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
+    own_forward = unwrapped(stock.forward)
+
+    @functools.wraps(own_forward)
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        x, stack, checkpointer = hidden_states, keywords.pop(STACK, None), keywords.pop(_CHECKPOINT, None)
         # torch.compile does its own fusing, from the single ops.
-        if not torch.compiler.is_compiling() and not args and _is_plain_call(self, hidden_states, call):
-            if (reason := layer_obstacle(self)) is None:
-                return _forward(self._modules, hidden_states, call["attention_mask"], *call["position_embeddings"])
-            warn_once(f"a layer runs op by op, as {reason}")
-        return stock.forward(self, hidden_states, *args, **call)
+        if not torch.compiler.is_compiling() and not args and (call := _call(self, x, keywords, bool(checkpointer))):
+            return stack.add(x, call) if stack and stack.layers else fused.decoder_layer(x, call)
+        x = stack.abandon(x) if stack else x
+        if checkpointer:
+            return checkpointer(functools.partial(own_forward, self, **keywords), x, *args)
+        return own_forward(self, x, *args, **keywords)
 
-    return {"forward": forward}
+    def get_checkpointer(self: Any) -> Any:
+        """transformers calls this around the layer. The fused layer recomputes by itself, and less than torch would."""
+        if _CHECKPOINTER not in self.__dict__:
+            raise AttributeError(_CHECKPOINTER)
+        given = self.__dict__[_CHECKPOINTER]
+        if torch.compiler.is_compiling() or not _checkpoints_itself(self):
+            return given
+        return lambda function, *args, **keywords: function(*args, **keywords, **{_CHECKPOINT: given})
+
+    def set_checkpointer(self: Any, given: Any) -> None:
+        self.__dict__[_CHECKPOINTER] = given
+
+    return {"forward": forward, _CHECKPOINTER: property(get_checkpointer, set_checkpointer), "_liger_lora": fuses_lora}
 
 
-def layer_obstacle(layer: Any) -> str | None:
-    """Why the layer's modules must be called one by one, if they must. This runs at every call."""
+def is_unwatched(layer: Any) -> bool:
+    """Whether the layer is ours, and nothing but its `forward` sees its input and output."""
+    ours = "_liger_lora" in vars(type(layer)) and is_bare(layer) and layer._compiled_call_impl is None
+    return ours and (not (layer.gradient_checkpointing and layer.training) or _checkpoints_itself(layer))
+
+
+def _checkpoints_itself(layer: Any) -> bool:
+    """Only in place of torch's plain checkpoint: another may offload, or choose what to keep."""
+    given = layer.__dict__.get(_CHECKPOINTER)
+    plain = type(given) is functools.partial and given.func is checkpoint and not given.args
+    plain = plain and given.keywords.keys() <= {"use_reentrant", "preserve_rng_state"}
+    ours = "forward" not in layer.__dict__ and layer._compiled_call_impl is None
+    return plain and ours and unwrapped(type(layer).forward) is unwrapped(our_class(type(layer)).forward)
+
+
+def read(layer: Any) -> tuple[list[Any], Settings] | str:
+    """The layer's parameters and settings, or why its modules must be called one by one. This runs at every call."""
     children = layer._modules
     attention, mlp = children["self_attn"], children["mlp"]
-    absorbed = {"self_attn": attention, "mlp": mlp} | _input_norms(children) | _mlp_norm(children)
-    for name, module in absorbed.items():
-        if not (is_attached(module) and is_bare(module)):
+    # Gemma 2 and 3 also normalise each half's output, and give Llama's name for the MLP's norm to one of those.
+    rest = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
+    names = ("input_layernorm", "q_norm", "k_norm", *(rest if rest[1] in children else ("", rest[0], "")))
+    norms = [(attention._modules if name in ("q_norm", "k_norm") else children).get(name) for name in names]
+    for name, module in zip(("self_attn", "mlp", *names), (attention, mlp, *norms), strict=True):
+        if module is not None and not (is_attached(module) and is_bare(module)):
             return f"its {name} is hooked or not patched"
-        if "norm" in name and type(module._parameters.get("weight")) is not nn.Parameter:
+    if reason := layers.mlp_obstacle(mlp):
+        return reason
+    parameters, adapters = [], []
+    for owner, linears in _LINEARS.items():
+        for name in linears:
+            if isinstance(linear := lora.read(name, children[owner]._modules[name], layer._liger_lora), str):
+                return linear
+            parameters += linear[0]
+            adapters.append(linear[1])
+    for name, norm in zip(names, norms, strict=True):
+        parameters.append(None if norm is None else norm._parameters.get("weight"))
+        if norm is not None and type(parameters[-1]) is not nn.Parameter:
             return f"the weight of its {name} is sharded or computed"
-    for owner, names in ((attention, _QKV), (mlp, _GATE_UP)):
-        for name in names:
-            if reason := linear_obstacle(name, owner._modules[name]):
-                return reason
-    return layers.mlp_obstacle(mlp)
+    kinds = tuple([None if norm is None else layers.norm_settings(norm) for norm in norms])
+    softcap, scale = attention.__dict__.get("attn_logit_softcapping"), float(attention.scaling)
+    activation = layers.activation_of(mlp)
+    return parameters, Settings(
+        kinds, tuple(adapters), attention.head_dim, scale, softcap and float(softcap), activation
+    )
+
+
+def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> Call | None:
+    if not _is_plain_call(layer, x, keywords):
+        return None
+    dtype = autocast_dtype(x)
+    if not (fused.on_kernels(x.device, dtype) or registry.wants_references()):
+        return None
+    found = read(layer)
+    if reason := found if isinstance(found, str) else fused.misfit(x, dtype, *found):
+        warn_once(f"a layer runs op by op, as {reason}")
+        return None
+    assert not isinstance(found, str)
+    mask, (cos, sin) = keywords["attention_mask"], keywords["position_embeddings"]
+    positions = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None)
+    return Call(positions, *found, dtype, recompute)
 
 
 def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
@@ -54,7 +145,9 @@ def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
         and all(call.get(name) is None for name in masks.CACHE_NAMES)
         and type(x) is type(cos) is type(sin) is Tensor
         and not (cos.requires_grad or sin.requires_grad)
-        and x.device == cos.device == mask.device
+        and x.device == cos.device == sin.device == mask.device
+        and x.dim() == 3
+        and x.numel() > 0
         and x.shape[:2] == (mask.shape[0], mask.shape[2])
         and cos.shape == sin.shape
         and cos.shape[0] in (1, x.shape[0])
@@ -62,57 +155,4 @@ def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
         and not (attention.training and attention.attention_dropout)
         and not call.get("output_attentions", attention.config.output_attentions)
         and (blind is None or blind.queries(mask) is None)
-    )
-
-
-def _input_norms(children: dict[str, Any]) -> dict[str, Any]:
-    inner = children["self_attn"]._modules
-    heads = {"q_norm": inner["q_norm"], "k_norm": inner["k_norm"]} if "q_norm" in inner else {}
-    return {"input_layernorm": children["input_layernorm"]} | heads
-
-
-def _mlp_norm(children: dict[str, Any]) -> dict[str, Any]:
-    # Gemma 2 and 3 also normalise each half's output, and give Llama's name for this norm to one of those.
-    name = "pre_feedforward_layernorm" if "pre_feedforward_layernorm" in children else "post_attention_layernorm"
-    return {name: children[name]}
-
-
-def _forward(children: dict[str, Any], x: Tensor, mask: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    attention, mlp, dtype = children["self_attn"], children["mlp"], autocast_dtype(x)
-    sandwiched = "pre_feedforward_layernorm" in children
-    norms, (mlp_norm,) = _input_norms(children).values(), _mlp_norm(children).values()
-    gains, gain = [norm.weight for norm in norms], mlp_norm.weight
-    qkv, gate_up = _linears(attention, _QKV), _linears(mlp, _GATE_UP)
-    present = [each for each in (*qkv, *gate_up) if each is not None]
-    # Anything amiss goes through the single ops, whose checks name it.
-    fused = halves.on_kernels(x.device, dtype, x.shape[2], attention.head_dim)
-    fused = fused and x.numel() > 0 and _agree(x, dtype, present, [*gains, gain], attention.head_dim)
-    if fused and any(each.dtype != dtype for each in present):
-        qkv, gate_up = ([each if each is None else each.to(dtype) for each in group] for group in (qkv, gate_up))
-
-    softcap = attention.__dict__.get("attn_logit_softcapping")
-    settings = halves.Attention(
-        [layers.norm_settings(norm) for norm in norms],
-        attention.head_dim,
-        float(attention.scaling),
-        softcap and float(softcap),
-    )
-    heads, x = halves.attend(x, cos, sin, mask[:, 0] if mask.shape[3] else None, settings, gains, qkv, fused)
-    update = attention.o_proj(heads)
-    x = x + (children["post_attention_layernorm"](update) if sandwiched else update)
-    product, x = halves.gate(x, layers.norm_settings(mlp_norm), layers.activation_of(mlp), gain, gate_up, fused)
-    update = mlp.down_proj(product)
-    return x + (children["post_feedforward_layernorm"](update) if sandwiched else update)
-
-
-def _linears(owner: Any, names: tuple[str, ...]) -> list[Tensor | None]:
-    return [owner._modules[name]._parameters[kind] for name in names for kind in ("weight", "bias")]
-
-
-def _agree(x: Tensor, dtype: torch.dtype, linears: list[Tensor], gains: list[Tensor], head_size: int) -> bool:
-    return (
-        all(each.dtype == dtype or autocast_dtype(each) == dtype for each in linears)
-        and all(each.device == x.device and each.dtype != torch.float64 for each in gains)
-        and gains[0].shape == gains[-1].shape == x.shape[2:]
-        and all(each.shape == (head_size,) for each in gains[1:-1])
     )

@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +12,11 @@ from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
-from liger_patch.hf import keyless, masks
+from liger_patch.hf import decoder, keyless, masks, survey
 from liger_patch.hf.attachment import is_attached, linear_obstacle
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
+from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
 
 
 def causal_lm_members(stock: Any) -> dict[str, Any]:
@@ -30,8 +32,9 @@ def causal_lm_members(stock: Any) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if takes_any_keyword and self.config._attn_implementation == "eager" and is_attached(self.base_model):
-            kwargs |= _keyless_keyword(**given)
+        if takes_any_keyword and is_attached(self.base_model):
+            args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
+            kwargs |= _for_the_decoder(self, given)
         loss_op = self.__dict__.get("_liger_loss")
         return stock.forward(_with_our_loss(self, loss_op) if loss_op else self, *args, **kwargs)
 
@@ -81,16 +84,21 @@ def _loss(
     num_items_in_batch: Tensor | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
-    **_: Any,
+    **rest: Any,
 ) -> Tensor:
     """transformers' causal language-model loss."""
-    targets = _targets(labels, shift_labels, ignore_index).flatten().to(logits.device)
+    surveyed = rest.get(survey.KEYWORD)
+    targets = surveyed.given["targets"] if surveyed else _targets(labels, shift_labels, ignore_index)
+    targets = targets.flatten().to(logits.device)
     settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
     if isinstance(logits, LazyLogits):
         pending = logits.pending
         if pending.values is None and (not pending.steps or _softcap(pending.steps)):
             settings |= {"bias": pending.bias, "softcap": _softcap(pending.steps)}
-            return ops.linear_cross_entropy(pending.hidden.flatten(0, -2), pending.weight, targets, **settings).float()
+            hidden, rows = pending.hidden.flatten(0, -2), _labelled_rows(surveyed, pending.weight)
+            if rows is None:
+                return ops.linear_cross_entropy(hidden, pending.weight, targets, **settings).float()
+            return linear_cross_entropy_of_rows(rows, hidden, pending.weight, targets, **settings).float()
         logits = logits.clone()
     return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
 
@@ -100,13 +108,32 @@ def _targets(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> 
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
 
 
-def _keyless_keyword(
-    labels: Tensor, attention_mask: Any = None, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any
-) -> dict[str, Any]:
-    labelled = _targets(labels, shift_labels, ignore_index) != ignore_index
-    if not (isinstance(attention_mask, Tensor) and attention_mask.dim() == labelled.dim() == 2):
+def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
+    """Further keywords for a call with labels."""
+    labels, mask, ignore_index = call["labels"], call.get("attention_mask"), call.get("ignore_index", -100)
+    if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
         return {}
-    return {keyless.KEYWORD: keyless.Keyless(labelled, attention_mask)}
+    targets = _targets(labels, call.get("shift_labels"), ignore_index)
+    surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
+    keywords: dict[str, Any] = {survey.KEYWORD: surveyed}
+    unasked = call.get("use_cache") is None and all(call.get(name) is None for name in masks.CACHE_NAMES)
+    if model.training and unasked and decoder.can_spare_cache(model.base_model, call):
+        keywords["use_cache"], surveyed.as_if_cached = False, True
+    if model.config._attn_implementation == "eager" and survey.is_matrix(mask) and survey.is_matrix(targets):
+        labelled = surveyed.labelled()
+        real = surveyed.values("mask")[:, -labelled.shape[1] :]
+        if real.shape == labelled.shape and (labelled & ~real).any():
+            keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, mask)
+    return keywords
+
+
+def _labelled_rows(surveyed: Any, weight: Tensor) -> Tensor | None:
+    """None where the op has to look for itself, which includes a label that it will refuse."""
+    if surveyed is None or (targets := surveyed.values("targets")) is None or targets.dtype.kind != "i":
+        return None
+    rows = np.flatnonzero(surveyed.labelled())
+    labels = targets.ravel()[rows]
+    return survey.upload(rows, weight.device) if len(rows) and 0 <= labels.min() <= labels.max() < len(weight) else None
 
 
 def _softcap(steps: Steps) -> float | None:

@@ -8,7 +8,7 @@ from transformers import activations
 from liger_patch import ops
 from liger_patch.hf.attachment import is_bare
 from liger_patch.log import warn_once
-from liger_patch.ops._half_layers import Norm
+from liger_patch.reference.layer import Norm
 
 # An activation's class -> "silu", or the `approximate` of its GELU.
 _ACTIVATIONS = {

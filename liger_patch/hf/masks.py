@@ -4,7 +4,6 @@ It is a 4-D tensor because transformers hands those through untouched. The model
 implementation, since other models may share it: the mask functions get a stand-in that names ours.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +17,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from liger_patch.hf.attachment import reaches_class_forward
-from liger_patch.hf.rebinding import callees, rebind
+from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
 
 _PLAIN_IMPLEMENTATIONS = (sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
-_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
 _UNDERSTOOD = ("config", "inputs_embeds", "attention_mask", "position_ids", "is_first_iteration", *CACHE_NAMES)
@@ -37,24 +36,6 @@ def to_dense(mask: Tensor, keys: int) -> Tensor:
     if mask.shape[3] == 0:
         return key <= key[None, None, keys - mask.shape[2] :, None]
     return (key >= mask[..., :1]) & (key < mask[..., 1:])
-
-
-def decoder_members(stock: Any) -> dict[str, Any]:
-    builders = {name: builder for name, builder in callees(stock.forward).items() if name in _BUILDERS}
-    compact = rebind(stock.forward, {name: functools.partial(build, builder) for name, builder in builders.items()})
-
-    @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        reason = obstacle(self)
-        flash_packed = kwargs.get("cu_seq_lens_q") is not None and "flash" in (self.config._attn_implementation or "")
-        if flash_packed and kwargs.get("position_ids") is None:
-            reason = "packed documents came as cu_seq_lens, without position_ids"
-        if reason is None:
-            return compact(self, *args, **kwargs)
-        warn_once(f"attention is left alone: {reason}")
-        return stock.forward(self, *args, **kwargs)
-
-    return {"forward": forward}
 
 
 def obstacle(decoder: Any) -> str | None:
@@ -80,6 +61,10 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     """Call one of transformers' mask builders so that it makes a compact mask where one will do."""
     config = arguments["config"]
     understood = all(name in _UNDERSTOOD or value is None for name, value in arguments.items())
+    if isinstance(layout := arguments.get("attention_mask"), Layout):
+        if not understood:
+            raise RuntimeError(f"{builder.__name__} was given arguments that key ranges cannot describe")
+        return layout.mask(config.sliding_window if "sliding" in builder.__name__ else None)
     if not understood or not getattr(config, "is_causal", True):
         return builder(**arguments)
     positions, padding = arguments.get("position_ids"), arguments.get("attention_mask")
@@ -97,15 +82,19 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
             arguments |= {name: None for name in ("attention_mask", *CACHE_NAMES) if name in arguments}
             packable = True
         else:
-            warn_once(
-                "position_ids restart within a row, but the documents will see each other, as in the stock model; "
-                "to keep them apart, pass use_cache=False and no attention_mask"
-            )
+            warn_of_joined_documents()
     return builder(**arguments | {"config": _NamingOurs(config, positions if packable else None)})
 
 
+def warn_of_joined_documents() -> None:
+    warn_once(
+        "position_ids restart within a row, but the documents will see each other, as in the stock model; "
+        "to keep them apart, pass use_cache=False and no attention_mask"
+    )
+
+
 def _restarts(positions: Tensor | None, padding: Any) -> bool:
-    if positions is None or positions.shape[-1] < 2 or not _may_wait_for(positions):
+    if positions is None or positions.shape[-1] < 2 or not may_wait_for(positions):
         return False
     jumps = positions.diff() != 1
     if padding is not None:
@@ -116,7 +105,7 @@ def _restarts(positions: Tensor | None, padding: Any) -> bool:
     return bool(jumps.any())
 
 
-def _may_wait_for(x: Tensor) -> bool:
+def may_wait_for(x: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
@@ -149,7 +138,7 @@ def _mask(**call: Any) -> Tensor:
         start, key = real.int().argmax(1, keepdim=True), torch.arange(keys, device=device)
         end = start + real.sum(1, keepdim=True)
         facts = torch.stack([real.all(), (((key >= start) & (key < end)) == real).all()])
-        unpadded, unbroken = facts.tolist() if _may_wait_for(facts) else (False, False)
+        unpadded, unbroken = facts.tolist() if may_wait_for(facts) else (False, False)
         if not unbroken:
             return masking_utils.sdpa_mask(**call | {"allow_is_causal_skip": False})
         span = None if unpadded else (start, end)

@@ -19,6 +19,9 @@ class Options:
     softmax: bool = True
     strict: bool = False
     attention_normalizer: str = "softmax"
+    padding_free: bool | str = True
+    lora: bool = True
+    cuda_graphs: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -32,6 +35,7 @@ class Options:
             "loss": self.cross_entropy or self.fused_linear_cross_entropy,
         }
         on["layer"] = all(on[part] for part in LAYER_PARTS) and self.attention_normalizer == "softmax"
+        on["padding_free"] = bool(self.padding_free) and self.attention and self.attention_normalizer == "softmax"
         return tuple(part for part, wanted in on.items() if wanted)
 
 
@@ -47,6 +51,9 @@ def parse(given: dict[str, Any]) -> Options:
         if name == "attention_normalizer":
             if value not in NORMALIZERS:
                 raise ValueError(f"attention_normalizer is {value!r}; expected {' or '.join(map(repr, NORMALIZERS))}")
+        elif name == "padding_free" and isinstance(value, str):
+            if value != "always":
+                raise ValueError(f"padding_free is {value!r}; expected True, False or 'always'")
         elif not isinstance(value, bool):
             raise TypeError(f"option {name} is a {type(value).__name__}; expected True or False")
     return Options(**given)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from liger_patch.hf import decoder_layer, head, layers, masks
+from liger_patch.hf import decoder, decoder_layer, head, layers
 from liger_patch.hf.attachment import attach, detach, obstacle
 from liger_patch.hf.attention import attention_members
 from liger_patch.hf.families import Family
@@ -42,6 +42,9 @@ def place(model: Any, family: Family, part: str) -> Placement:
         if hasattr(model, "lm_head"):
             placement.add(model, obstacle(model, family.cls("ForCausalLM")) or head.loss_obstacle(model))
         return placement
+    if part == "padding_free":
+        refusals = place(model, family, "attention").refusals
+        return Placement([], ["it needs attention"]) if refusals else Placement(decoders(model, family))
     expected, attribute = family.cls(_SITES[part][0]), _SITES[part][1]
     for name, module in model.named_modules():
         # A stranger in one of our places is reported, unless it only wraps a module that we know.
@@ -71,14 +74,15 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
     for module in taking("mlp"):
         attach(module, (layers.mlp_members,))
     for module in taking("layer"):
-        attach(module, (decoder_layer.layer_members,))
+        attach(module, (decoder_layer.layer_members, options.lora))
     rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
     for module in rope | attention | softmax:
         normalizer = options.attention_normalizer
         replaced = module in softmax or (normalizer != "softmax" and module in attention)
         attach(module, (attention_members, module in rope, module in attention, normalizer if replaced else None))
-    for decoder in decoders(model, family) if attention else ():
-        attach(decoder, (masks.decoder_members,))
+    drops_padding = bool(taking("padding_free")) and options.padding_free
+    for module in decoders(model, family) if attention else ():
+        attach(module, (decoder.decoder_members, drops_padding, options.cuda_graphs))
     if taking("loss") or (attention and hasattr(model, "lm_head")):
         attach(model, (head.causal_lm_members,))
     if taking("loss"):
@@ -88,4 +92,6 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
 def remove(model: nn.Module) -> None:
     for module in model.modules():
         detach(module)
-        vars(module).pop("_liger_loss", None)
+        decoder.release(module)
+        for name in ("_liger_loss", "_liger_needs_padding"):
+            vars(module).pop(name, None)

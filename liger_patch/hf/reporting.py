@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, head, layers, masks, patcher
+from liger_patch.hf import decoder_layer, head, layers, lora, masks, padding_free, patcher
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
 from liger_patch.hf.parts import Placement, decoders
-from liger_patch.ops import _half_layers as halves
+from liger_patch.ops._decoder_layer import on_kernels
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Report:
             if entry.part == PARTS[0]:
                 lines.append(entry.model)
             runs = f"{entry.implementation} {entry.op} x{entry.modules}" if entry.modules else "left alone"
-            lines.append(f"  {entry.part:<10} {runs}" + (f": {'; '.join(entry.notes)}" if entry.notes else ""))
+            lines.append(f"  {entry.part:<12} {runs}" + (f": {'; '.join(entry.notes)}" if entry.notes else ""))
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -53,36 +53,53 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     title = f"{type(model).__name__} on {model.device}, {model.dtype}"
     if (record := patcher.record_of(model)) is None:
         return [Entry(title, part, 0, None, None, ("the model is not patched",)) for part in PARTS]
-    placements, entries = patcher.plan(model, family, record.options), []
-    for part in PARTS:
-        placement = placements.get(part, Placement([], ["switched off"]))
-        running = [module for module in placement.modules if is_attached(module)]
-        refusals = placement.refusals + ["it came after patching"] * (len(placement.modules) - len(running))
-        if part in ("attention", "layer") and running and (reason := _mask_obstacle(model, family)):
-            running, refusals = [], [reason]
-        if part == "layer":
-            obstacles = {layer: decoder_layer.layer_obstacle(layer) for layer in running}
-            running, refusals = (
-                [k for k, v in obstacles.items() if not v],
-                refusals + [v for v in obstacles.values() if v],
-            )
-        notes = [f"{n} left alone, as {why}" if running else why for why, n in Counter(refusals).items()]
-        if not running:
-            entries.append(Entry(title, part, 0, None, None, tuple(notes or ["the model has none"])))
-            continue
-        if part == "layer":
-            fused = halves.on_kernels(model.device, model.dtype)
-            notes.append("in calls without a cache" if fused else "op by op, as the parts above are not all Triton's")
-            entries.append(
-                Entry(title, part, len(running), "decoder layer", "triton" if fused else "torch", tuple(notes))
-            )
-            continue
-        op, traits, remarks = _call(model, part, running[0], record.options)
-        choice = registry.explain(op, model.device, model.dtype, traits)
-        if "triton" in choice.passed_over:
-            remarks.append(f"triton {choice.passed_over['triton']}")
-        entries.append(Entry(title, part, len(running), op, choice.name, (*notes, *remarks)))
-    return entries
+    placements = patcher.plan(model, family, record.options)
+    entries = {part: _entry(model, family, record.options, title, part, placements.get(part)) for part in PARTS}
+    adapted = sum(map(lora.is_lora, model.modules()))
+    return [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
+
+
+def _entry(model: Any, family: Family, options: Options, title: str, part: str, placement: Placement | None) -> Entry:
+    placement = placement or Placement([], ["switched off"])
+    obstacles = {module: _obstacle(model, family, part, module) for module in placement.modules}
+    running = [module for module, reason in obstacles.items() if reason is None]
+    refusals = Counter([*placement.refusals, *filter(None, obstacles.values())])
+    notes = [f"{n} left alone, as {why}" if running else why for why, n in refusals.items()]
+    if not running:
+        return Entry(title, part, 0, None, None, tuple(notes or ["the model has none"]))
+    if part == "layer":
+        fused = on_kernels(model.device, model.dtype)
+        notes.append("in calls without a cache" if fused else "op by op, as the parts above are not all Triton's")
+        return Entry(title, part, len(running), "decoder layer", "triton" if fused else "torch", tuple(notes))
+    op, traits, remarks = _call(model, part, running[0], options)
+    choice = registry.explain(op, model.device, model.dtype, traits)
+    if "triton" in choice.passed_over:
+        remarks.append(f"triton {choice.passed_over['triton']}")
+    return Entry(title, part, len(running), op, choice.name, (*notes, *remarks))
+
+
+def _obstacle(model: Any, family: Family, part: str, module: Any) -> str | None:
+    """What keeps a module that was patched from running `part` now."""
+    if not is_attached(module):
+        return "it came after patching"
+    if part in ("attention", "layer", "padding_free") and (reason := _mask_obstacle(model, family)):
+        return reason
+    if part == "layer":
+        return found if isinstance(found := decoder_layer.read(module), str) else None
+    return padding_free.obstacle(module) if part == "padding_free" else None
+
+
+def _lora_entry(model: Any, title: str, adapted: int, layer: Entry) -> Entry:
+    """Adapters are fused with their layer or not at all."""
+    found = [decoder_layer.read(module) for module in model.modules() if hasattr(module, "_liger_lora")]
+    fused = sum(sum(map(bool, each[1].adapters)) for each in found if not isinstance(each, str))
+    fused = fused if layer.implementation == "triton" else 0
+    notes = [f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"] * (
+        adapted > fused
+    )
+    if not fused:
+        return Entry(title, "lora", 0, None, None, tuple(notes or ["the model has none"]))
+    return Entry(title, "lora", fused, "decoder layer", "triton", tuple(notes))
 
 
 def _mask_obstacle(model: Any, family: Family) -> str | None:
@@ -95,6 +112,9 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
         return "swiglu" if layers.activation_of(module) == "silu" else "geglu", (), []
     if part == "softmax":
         return options.attention_normalizer, (), ["where the scores are formed, as for output_attentions"]
+    if part == "padding_free":
+        when = f"in calls {'' if options.padding_free == 'always' else 'with labels and '}without a cache"
+        return *_call(model, "attention", module.layers[0].self_attn, options)[:2], [when]
     if part == "attention":
         if options.attention_normalizer != "softmax":
             return options.attention_normalizer, (), ["the scores are formed"]

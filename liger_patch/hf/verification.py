@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_patch import registry
+from liger_patch import log, registry
 from liger_patch.hf import parts
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import LAYER_PARTS, Options
@@ -26,6 +26,7 @@ _TINY = {
 }  # fmt: skip
 # Set only where the real config uses them, to values that make a difference at this size.
 _BITING = {"sliding_window": 3, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+_NEEDS = {"layer": LAYER_PARTS, "padding_free": ("attention",)}
 
 _verdicts: dict[Hashable, dict[str, str]] = {}
 
@@ -52,15 +53,17 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             registry.references_only(),
+            log.quiet(),
         ):
             # Two runs clear them all, nearly always: the fused layer would hide the parts that it stands in for.
             # Only if one fails is each part tried alone.
             groups = {options.parts, tuple(part for part in options.parts if part != "layer")}
             alone = options.parts if any(_fault(tiny, family, options, group) for group in groups) else ()
-            faults = {part: _fault(tiny, family, options, (part,)) for part in alone if part != "layer"}
-            if "layer" in alone:
-                missing = next((f"it needs {part}" for part in LAYER_PARTS if faults[part]), None)
-                faults["layer"] = missing or _fault(tiny, family, options, (*LAYER_PARTS, "layer"))
+            faults: dict[str, str | None] = {}
+            for part in alone:
+                needed = _NEEDS.get(part, ())
+                missing = next((f"it needs {each}" for each in needed if faults[each]), None)
+                faults[part] = missing or _fault(tiny, family, options, (*needed, part))
         together = dict.fromkeys(alone, "together, the replacements differ from the stock model")
         _verdicts[key] = {part: fault for part, fault in faults.items() if fault} or together
     return _verdicts[key]
@@ -73,9 +76,9 @@ def _shrunk(config: Any) -> Any:
     for name, value in (_TINY | {k: v for k, v in _BITING.items() if getattr(config, k, None)}).items():
         setattr(tiny, name, value)
     kinds = sorted(set(getattr(config, "layer_types", None) or ()))
-    tiny.num_hidden_layers = len(kinds) or 1
+    tiny.num_hidden_layers = max(len(kinds), 2)  # two show what happens between layers
     if kinds:
-        tiny.layer_types = kinds
+        tiny.layer_types = (kinds * 2)[: tiny.num_hidden_layers]
     return tiny
 
 
@@ -106,9 +109,14 @@ def _probe(config: Any, family: Family) -> Any:
 
 def _results(model: Any) -> list[Tensor]:
     tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
-    padded = {"attention_mask": torch.stack([position >= 2, position < 4]).long()}
-    packed = {"position_ids": (position % 5)[None]}
-    outputs = [model(input_ids=tokens, labels=tokens, use_cache=False, **batch) for batch in (padded, packed)]
-    loss = outputs[0].loss + outputs[1].loss
+    real = torch.stack([position >= 2, position < 4])
+    batches = (
+        {"labels": tokens, "attention_mask": real.long()},
+        {"labels": tokens, "position_ids": (position % 5)[None]},
+        {"labels": tokens.masked_fill(~real | (position == 2), -100), "attention_mask": real.long()},  # can be dropped
+    )
+    outputs = [model(input_ids=tokens, use_cache=False, **batch) for batch in batches]
+    loss = outputs[0].loss + outputs[1].loss + outputs[2].loss
     gradients = torch.autograd.grad(loss, list(model.parameters()))
-    return [loss.detach(), *(output.logits.detach().clone() for output in outputs), *gradients]
+    logits = [output.logits.detach().clone() for output in outputs]
+    return [loss.detach(), logits[0], logits[1], logits[2][real], *gradients]

@@ -6,7 +6,10 @@ if HAS_TRITON:
     from liger_patch.kernels import (
         attention,
         cross_entropy,
+        dropout,
         glu,
+        head_rope,
+        residual,
         rms_norm,
         rope,
         serving_rope,
@@ -16,5 +19,6 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "glu", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "attention", "cross_entropy", "dropout", "glu", "head_rope", "residual", "rms_norm", "rope", "serving_rope",
+        "softmax", "softplus", "sparsemax",
     ]

@@ -1,13 +1,16 @@
 """`activation(gate) * up`, for the gated MLPs."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_patch.kernels.launcher import opaque
+from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import exp, sigmoid
 from liger_patch.kernels.rows import at, element_tile, empty_rows_like, launch_elementwise
+from liger_patch.kernels.tiles import row_tile
 
 
 @triton.jit
@@ -40,7 +43,7 @@ def glu_forward(
 @triton.jit(do_not_specialize=["count"])
 def glu_backward(
     dgate: tl.tuple, dup: tl.tuple, dy: tl.tuple, gate: tl.tuple, up: tl.tuple, count: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr, REBUILD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     rows, columns, inside = element_tile(count, width, ROWS, BLOCK)
     gates = tl.load(at(gate, rows, columns), inside).to(tl.float32)
@@ -49,6 +52,8 @@ def glu_backward(
     activated, slope = _activate(gates, ACTIVATION)
     tl.store(at(dgate, rows, columns), upstream * ups * slope, inside)
     tl.store(at(dup, rows, columns), upstream * activated, inside)
+    if REBUILD:
+        tl.store(at(dy, rows, columns), activated * ups, inside)
 
 
 def _output(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -69,5 +74,29 @@ def _gradients(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[T
 @opaque(_gradients)
 def backward(dy: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     gradients = _gradients(dy, gate, up, activation)
-    launch_elementwise(glu_backward, "glu", (*gradients, dy, gate, up), activation)
+    launch_elementwise(glu_backward, "glu", (*gradients, dy, gate, up), activation, False)
     return gradients
+
+
+def _halves(gate_up: Tensor) -> tuple[tuple, tuple]:
+    width = gate_up.shape[1] // 2
+    return (gate_up, 2 * width, 1), (gate_up.narrow(1, width, width), 2 * width, 1)
+
+
+def _launch_joined(kernel: Any, narrow: Tensor, tensors: tuple[tuple, ...], *args: Any) -> None:
+    (count, width), device = narrow.shape, narrow.device
+    tile = row_tile("glu", width, device)
+    launch(kernel, cdiv(count, tile.rows) * cdiv(width, tile.block), device, *tensors, count, width, *args,
+           **tile.options)
+
+
+def forward_joined(gate_up: Tensor, activation: str) -> Tensor:
+    """The product, from a contiguous matrix that has gate and up side by side."""
+    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
+    _launch_joined(glu_forward, out, (strided(out), *_halves(gate_up)), activation)
+    return out
+
+
+def backward_joined(dgate_up: Tensor, dy: Tensor, gate_up: Tensor, activation: str, rebuild: bool) -> None:
+    """Write `dgate_up`, which may be `gate_up` itself. With `rebuild`, the product takes the place of `dy`."""
+    _launch_joined(glu_backward, dy, (*_halves(dgate_up), strided(dy), *_halves(gate_up)), activation, rebuild)

@@ -22,6 +22,8 @@ ROW_RULES = {
     "softplus": RowRule(2048, 8, 2048),
     "softplus_gate_backward": RowRule(4096, 16, 256),
     "rope": RowRule(1024, 8, 1024),
+    "head_rope_backward": RowRule(1024, 8, 1024),
+    "dropout": RowRule(2048, 16, 1),
     "mla_rope": RowRule(2048, 16, 4096),
     "softmax": RowRule(4096, 64, 32768),
     "softmax_wide": RowRule(1, 32, 4096),

@@ -1,15 +1,17 @@
 """The head and its loss, a chunk of rows at a time, so that memory does not grow as tokens x vocabulary."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_patch import kernels, reference
+from liger_patch import kernels, reference, registry
 from liger_patch.kernels.launcher import cdiv, opaque
 from liger_patch.ops import _checks as check
 from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_settings, reduced, screened, traits_of
 from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, select
+from liger_patch.ops._projection import product_into
 from liger_patch.reference.loss import cross_entropy_to_gradient
 
 # Matmuls need thousands of rows to reach full speed. Plain torch gets fewer logits, as it makes fp32 copies of them.
@@ -34,16 +36,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(hidden, weight, bias), labels, ...)` for hidden `[..., H]` and weight `[V, H]`."""
     op = "linear_cross_entropy"
-    check.rows(op, "hidden", hidden)
-    check.tensor(op, "weight", weight, ("vocabulary", hidden.shape[-1]))
-    if bias is not None:
-        check.tensor(op, "bias", bias, weight.shape[:1])
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
-            raise TypeError(f"{op}: {name} is {tensor.dtype}, hidden {hidden.dtype}; expected one dtype, or autocast")
+    hidden = _checked_input(op, hidden, weight, bias, labels)
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
-    check.tensor(op, "labels", labels, hidden.shape[:-1], check.INTEGERS)
-    hidden = hidden.to(autocast_dtype(hidden)).reshape(labels.numel(), hidden.shape[-1])
     run = select(op, traits_of(settings), hidden=hidden, weight=weight, bias=bias, labels=labels)
     safe, refuse_bad_labels = screened(op, labels, weight.shape[0], ignore_index)
     loss = run(hidden, weight, bias, safe, reduction != "none", *settings)
@@ -51,11 +45,47 @@ def linear_cross_entropy(
     return reduced(loss, labels, ignore_index, reduction, num_items_in_batch)
 
 
+def linear_cross_entropy_of_rows(
+    rows: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    ignore_index: int,
+    softcap: float | None,
+    num_items_in_batch: Tensor | float | None,
+) -> Tensor:
+    """The mean loss for a caller that has found the labelled `rows` and checked their labels. It waits for nothing."""
+    op = "linear_cross_entropy"
+    settings = checked_settings(op, ignore_index, 0.0, softcap, 0.0, "mean", num_items_in_batch)
+    hidden = _checked_input(op, hidden, weight, bias, labels)
+    run = select(op, traits_of(settings), hidden=hidden, weight=weight, bias=bias, labels=labels)
+    name = registry.chosen_name(op, hidden.device, hidden.dtype, traits_of(settings))
+    # Other people's implementations take no `rows`.
+    run = functools.partial(_chunked, name, rows=rows) if name in CHUNK_BYTES else run
+    loss = run(hidden, weight, bias, labels.long(), True, *settings)
+    return reduced(loss, labels, ignore_index, "mean", len(rows) if num_items_in_batch is None else num_items_in_batch)
+
+
+def _checked_input(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    """`hidden` as a matrix, in the dtype of the product."""
+    check.rows(op, "hidden", hidden)
+    check.tensor(op, "weight", weight, ("vocabulary", hidden.shape[-1]))
+    if bias is not None:
+        check.tensor(op, "bias", bias, weight.shape[:1])
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
+            raise TypeError(f"{op}: {name} is {tensor.dtype}, hidden {hidden.dtype}; expected one dtype, or autocast")
+    check.tensor(op, "labels", labels, hidden.shape[:-1], check.INTEGERS)
+    return hidden.to(autocast_dtype(hidden)).reshape(labels.numel(), hidden.shape[-1])
+
+
 def _outputs(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    labelled: Tensor | None,
     scale: Tensor | None,
     wanted: list[bool],
     *_: Any,
@@ -75,6 +105,7 @@ def sweep(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    labelled: Tensor | None,
     scale: Tensor | None,
     wanted: list[bool],
     may_defer: bool,
@@ -88,13 +119,16 @@ def sweep(
 
     If it defers the weight's gradient, the two factors of that follow, to be multiplied as `first.T @ second`.
     """
-    labelled, (classes, width) = (labels != ignore_index).nonzero()[:, 0], weight.shape
-    most = max(1, min(CHUNK_ROWS, CHUNK_BYTES[backend] // (classes * hidden.element_size())))
+    labelled = (labels != ignore_index).nonzero()[:, 0] if labelled is None else labelled
+    classes, width = weight.shape
+    # A frozen weight has no gradient to pass over for each chunk, so its chunks need only fill the GPU once.
+    most = CHUNK_ROWS if wanted[1] else min(CHUNK_ROWS, max(CHUNK_ROWS // 4, CHUNK_ROWS * 1024 // max(width, 1)))
+    most = max(1, min(most, CHUNK_BYTES[backend] // (classes * hidden.element_size())))
     # The fp32 gradient is as large as 2H rows of logits. Where all rows fit in that room, one later matmul gives the
     # gradient in its final dtype and scale, which saves three passes over it.
     defer = may_defer and wanted[1] and 0 < len(labelled) <= most + 2 * width
     wanted = [wanted[0], wanted[1] and not defer, wanted[2]]
-    losses, dhidden, dweight, dbias = _outputs(hidden, weight, bias, labels, scale, wanted)
+    losses, dhidden, dweight, dbias = _outputs(hidden, weight, bias, labels, labelled, scale, wanted)
     if len(labelled) == 0:
         return [losses, dhidden, dweight.zero_(), dbias]
     to_gradient = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
@@ -110,19 +144,12 @@ def sweep(
         row_scale = None if scale is None else scale[rows]
         losses[rows] = to_gradient(logits, labels[rows], row_scale, smoothing, softcap, z_loss)
         if wanted[0]:
-            dhidden.index_copy_(0, rows, _add_product(dhidden.new_empty(inputs.shape), logits, weight, keep=False))
+            dhidden.index_copy_(0, rows, product_into(dhidden.new_empty(inputs.shape), logits, weight))
         if wanted[1]:
-            _add_product(dweight, logits.T, inputs, keep=index > 0)
+            product_into(dweight, logits.T, inputs, keep=index > 0)
         if wanted[2]:
             dbias += logits.sum(0, dtype=dbias.dtype)
     return [losses, dhidden, dweight, dbias, *((logits, inputs) if defer else ())]
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, keep: bool) -> Tensor:
-    """`total += a @ b`, or `total = a @ b`, without rounding the product to the dtype of its factors."""
-    if a.is_cuda and a.dtype != total.dtype == torch.float32:
-        return torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(keep), out=total)
-    return torch.addmm(total, a.to(total.dtype), b.to(total.dtype), beta=int(keep), out=total)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -138,6 +165,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
+        rows: Tensor | None,
         summed: bool,
         wanted: list[bool],
         backend: str,
@@ -148,7 +176,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         # Deferring puts the incoming gradient into a factor, for which fp16 lacks the range.
         roomy = hidden.dtype == torch.bfloat16 and weight.dtype != torch.float16
         may_defer = roomy and backend == "triton" and not torch.compiler.is_compiling()
-        losses, *gradients = sweep(hidden, weight, bias, labels, scale, early, may_defer, backend, *settings)
+        losses, *gradients = sweep(hidden, weight, bias, labels, rows, scale, early, may_defer, backend, *settings)
         ctx.save_for_backward(*(gradients if summed else (hidden, weight, bias, labels)))
         ctx.summed, ctx.wanted, ctx.backend, ctx.settings = summed, wanted, backend, settings
         ctx.dtypes = [None if t is None else t.dtype for t in (hidden, weight, bias)]
@@ -163,7 +191,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
             dloss = dloss.where(labels != ctx.settings[0], 0)  # what comes for an ignored row may well be NaN
             largest = dloss.abs().max().clamp(min=torch.finfo(dloss.dtype).tiny)
             _, *saved = sweep(
-                hidden, weight, bias, labels, dloss / largest * LIFT, ctx.wanted, False, ctx.backend, *ctx.settings
+                hidden,
+                weight,
+                bias,
+                labels,
+                None,
+                dloss / largest * LIFT,
+                ctx.wanted,
+                False,
+                ctx.backend,
+                *ctx.settings,
             )
             dloss = largest
         factor, scaled = dloss / LIFT, kernels.cross_entropy.scaled if ctx.backend == "triton" else _scaled
@@ -172,8 +209,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if len(saved) > 3:
             dlogits, inputs = saved[3], scaled(saved[4], factor, saved[4].dtype)
             total = inputs.new_empty(dlogits.shape[1], inputs.shape[1], dtype=ctx.dtypes[1])
-            dweight = _add_product(total, dlogits.T, inputs, keep=False)
-        return dhidden, dweight, dbias, None, None, None, None, None
+            dweight = product_into(total, dlogits.T, inputs)
+        return dhidden, dweight, dbias, None, None, None, None, None, None
 
 
 def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -181,12 +218,19 @@ def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _chunked(
-    backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, summed: bool, *settings: Any
+    backend: str,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    summed: bool,
+    *settings: Any,
+    rows: Tensor | None = None,
 ) -> Tensor:
     if hidden.is_meta or any(type(t) not in (Tensor, torch.nn.Parameter) for t in (hidden, weight)):
         return reference.linear_cross_entropy(hidden, weight, bias, labels, summed, *settings)
     wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in (hidden, weight, bias)]
-    return _LinearCrossEntropy.apply(hidden, weight, bias, labels, summed, wanted, backend, settings)
+    return _LinearCrossEntropy.apply(hidden, weight, bias, labels, rows, summed, wanted, backend, settings)
 
 
 define("linear_cross_entropy", lambda *args: _chunked("triton", *args), TRAITS, lambda *args: _chunked("torch", *args))

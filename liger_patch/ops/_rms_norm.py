@@ -31,13 +31,13 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, cast_first: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.settings = eps, offset, cast_first
-        return kernels.rms_norm.forward(x, weight, eps, offset, cast_first, None)
+        return kernels.rms_norm.forward(x, weight, eps, offset, cast_first)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("rms_norm")
         (x, weight), train_weight = ctx.saved_tensors, ctx.needs_input_grad[1]
-        dx, *dweight = kernels.rms_norm.backward(dy, x, None, weight, train_weight, *ctx.settings)
+        dx, *dweight = kernels.rms_norm.backward(dy, x, weight, train_weight, *ctx.settings)
         return dx, dweight[0] if train_weight else None, None, None, None
 
 

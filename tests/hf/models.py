@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -20,6 +21,7 @@ _EXTRAS = {
     "gemma2": {**_WINDOWED, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 9},
 }
+WINDOWED = tuple(_EXTRAS)
 
 
 def config_for(family="llama", **changes):
@@ -66,7 +68,11 @@ def results(model, inputs, loss_of=lambda output: output.loss):
     real = inputs.get("attention_mask")
     logits = output.logits.detach()
     logits = logits[real.bool()] if real is not None and real.shape == logits.shape[:2] else logits.clone()
-    return {"loss": loss.detach(), "logits": logits} | {name: p.grad for name, p in model.named_parameters()}
+    return {"loss": loss.detach(), "logits": logits} | gradients(model)
+
+
+def gradients(model):
+    return {name.replace("._checkpoint_wrapped_module", ""): p.grad for name, p in model.named_parameters()}
 
 
 def assert_same(ours, stock):
@@ -95,3 +101,25 @@ def assert_as_accurate_as_stock(ours, plain, exact):
     assert_accurate(*vectors, "gradients")
     # The loss is a mean of log-probabilities, none of which moves by more than its logits do.
     assert (ours["loss"] - exact["loss"]).abs() <= (plain["logits"].to(FP32) - exact["logits"]).square().mean().sqrt()
+
+
+def with_lora(model, **settings):
+    """Rank 4 on every linear of the layers, with a B that is not zero."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
+    )
+    model = peft.get_peft_model(model, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data += 0.1 * torch.randn(parameter.shape).to(parameter)
+    return model
+
+
+def padded(lengths=(14, 5, 9), side="right", length=14):
+    """A batch as a collator makes it: no label on padding, nor on a text's first token."""
+    tokens = torch.randint(2, VOCABULARY, (len(lengths), length), generator=torch.Generator().manual_seed(2)).to(DEVICE)
+    real = torch.arange(length, device=DEVICE) < tensor(lengths)[:, None]
+    real = real if side == "right" else real.flip(1)
+    labels = tokens.masked_fill(~real | (real.cumsum(1) == 1), -100)
+    return {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels, "use_cache": False}

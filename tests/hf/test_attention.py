@@ -50,7 +50,8 @@ def test_a_model_loaded_with_flash_attention_keeps_them_apart_as_it_did():
 
 def test_left_padding_does_not_pass_for_packing(caplog):
     inputs = batch("left padded")
-    assert_as_stock(tiny(), inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)})
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    assert_as_stock(tiny(attention="sdpa"), inputs)
     assert not caplog.messages
 
 
@@ -63,7 +64,7 @@ def test_labelled_padding_that_sees_no_key_keeps_the_loss_of_the_model_as_loaded
 @each_loaded
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_padding_with_holes_takes_the_slower_path(family, loaded, launched, caplog):
-    assert_as_stock(tiny(family), batch("holed"), patch(tiny(family, loaded)))
+    assert_as_stock(tiny(family), batch("holed"), patch(tiny(family, loaded), padding_free=False))
     assert "attention_forward" not in launched and "slower path" in caplog.text
 
 

@@ -4,22 +4,13 @@ import pytest
 import torch
 
 from liger_patch import ops, patch, reference, registry, report
-from liger_patch.ops import _half_layers as halves
 from tests.hf.models import assert_as_stock, batch, each_family, tiny
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """One entry for each fused half that has run."""
-    times, project = [], halves._project
-    monkeypatch.setattr(halves, "_project", lambda *args: (times.append(1), project(*args))[1])
-    return times
 
 
 @each_family
 def test_every_family_is_fused(family, fused):
     patch(tiny(family))(**batch("packed"))
-    assert len(fused) == 4
+    assert len(fused) == 2
 
 
 @each_family
@@ -29,26 +20,22 @@ def test_with_a_cache_the_modules_run_and_give_the_same(family, fused, launched)
 
 
 @pytest.mark.parametrize(
-    "path", ["input_layernorm", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "mlp", "mlp.up_proj", "mlp.act_fn"]
+    "path",
+    [
+        *("input_layernorm", "post_attention_layernorm", "post_feedforward_layernorm"),
+        *("self_attn", "self_attn.k_proj", "self_attn.q_norm", "self_attn.o_proj"),
+        *("mlp", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"),
+    ],
 )
 def test_a_hook_inside_a_layer_is_honoured_and_costs_that_layer_alone(path, fused, caplog):
     def scaled(module, args, output):
         return (output[0] * 2, output[1]) if isinstance(output, tuple) else output * 2
 
-    stock, patched = tiny("qwen3"), patch(tiny("qwen3"))
+    stock, patched = tiny("gemma3_text"), patch(tiny("gemma3_text"))
     for model in (stock, patched):
         model.model.layers[0].get_submodule(path).register_forward_hook(scaled)
     assert_as_stock(stock, patched=patched)
-    assert len(fused) == 2 and report(patched)["layer"].modules == 1 and "runs op by op" in caplog.text
-
-
-@pytest.mark.parametrize("path", ["self_attn.o_proj", "mlp.down_proj", "post_feedforward_layernorm"])
-def test_the_modules_after_each_half_are_called(path, fused):
-    stock, patched = tiny("gemma3_text"), patch(tiny("gemma3_text"))
-    for model in (stock, patched):
-        model.model.layers[0].get_submodule(path).register_forward_hook(lambda module, args, output: output.tanh())
-    assert_as_stock(stock, patched=patched)
-    assert len(fused) == 4
+    assert len(fused) == 1 and report(patched)["layer"].modules == 1 and "runs op by op" in caplog.text
 
 
 def test_a_users_own_implementation_of_an_op_is_not_gone_around(fused, monkeypatch):
@@ -71,17 +58,19 @@ def test_a_weight_of_another_dtype_raises_as_in_stock():
         model(**batch())
 
 
-def test_a_frozen_layer_keeps_no_more_than_it_must():
-    def saved_elements(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x)[1], lambda x: x):
-            model.model(batch()["input_ids"], use_cache=False)
-        return sum(sizes)
+def test_a_layer_keeps_neither_its_normalised_inputs_nor_its_gated_product():
+    model, kept = patch(tiny()), {}
 
-    model = patch(tiny())
-    training = saved_elements(model)
-    model.model.layers.requires_grad_(False)
-    assert training - saved_elements(model) == 2 * 28 * (2 * 32 + 64 + 48)  # the inputs of its matmuls
+    def note(x):
+        if not isinstance(x, torch.nn.Parameter):
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes() // 4
+        return x
+
+    embeddings = model.model.embed_tokens(batch()["input_ids"])
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model.model(inputs_embeds=embeddings, use_cache=False)
+    # For each token: the stream twice, q, k and v, the heads and their log-sums, gate and up.
+    assert sum(kept.values()) == 28 * (2 * (2 * 32 + 128 + 64 + 4 + 2 * 48) + 32) + 2 * 14 * 16
 
 
 def test_asking_for_hidden_states_costs_no_fusion_then_or_later(fused):
@@ -89,4 +78,4 @@ def test_asking_for_hidden_states_costs_no_fusion_then_or_later(fused):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     loss = model(**batch()).loss + model(**batch(), output_hidden_states=True).hidden_states[-1].sum()
     loss.backward()
-    assert len(fused) == 16
+    assert len(fused) == 4

@@ -166,7 +166,8 @@ def test_a_release_that_changes_the_maths_costs_that_part_alone(part, monkeypatc
     owner, name, change = NEW_MATHS[part]
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     model = patch(tiny())
-    assert [entry.part for entry in report(model).entries if not entry.modules] == [*{part: 0, "layer": 0}]
+    dependants = ["layer"] * (part != "layer") + ["padding_free"] * (part == "attention")
+    assert [entry.part for entry in report(model).entries if not entry.modules] == [part, *dependants]
     assert f"{part} is left alone: on a tiny model it differs" in caplog.text
     assert_as_stock(tiny(), batch("packed"), model)
 
@@ -248,7 +249,7 @@ from liger_patch import ops
 assert "transformers" not in sys.modules
 from tests.hf.models import assert_as_stock, batch, tiny
 assert_as_stock(tiny("gemma2"), batch("packed"), strict=True)
-assert_as_stock(tiny("llama"), batch("left padded"), strict=True)
+assert_as_stock(tiny("llama", "sdpa"), batch("left padded"), strict=True)
 """
 
 

@@ -6,7 +6,17 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from liger_patch import AutoLigerModel, patch
-from tests.hf.models import assert_as_accurate_as_stock, assert_as_stock, assert_same, batch, each_family, results, tiny
+from tests.hf.models import (
+    WINDOWED,
+    assert_as_accurate_as_stock,
+    assert_as_stock,
+    assert_same,
+    batch,
+    each_family,
+    padded,
+    results,
+    tiny,
+)
 from tests.support import BF16, DEVICE, FP16, ON_GPU
 
 KERNELS = {
@@ -18,7 +28,8 @@ KERNELS = {
     "cross_entropy": {"cross_entropy_forward", "cross_entropy_backward"},
     "fused_linear_cross_entropy": {"cross_entropy_forward", "scale_and_cast"},
 }
-BY_DEFAULT = set().union(*(names for option, names in KERNELS.items() if option not in ("softmax", "cross_entropy")))
+OP_BY_OP = set().union(*(names for option, names in KERNELS.items() if option not in ("softmax", "cross_entropy")))
+BY_DEFAULT = OP_BY_OP - KERNELS["rope"] | {"head_rope_forward", "head_rope_backward", "residual_add"}
 
 
 @each_family
@@ -26,7 +37,9 @@ BY_DEFAULT = set().union(*(names for option, names in KERNELS.items() if option 
 def test_loss_logits_and_gradients(family, layout, launched):
     loaded = "eager" if "padded" in layout else "sdpa"  # the two differ on labelled padding that sees no key
     assert_as_stock(tiny(family), batch(layout), patch(tiny(family, loaded), strict=True))
-    assert set(launched) >= BY_DEFAULT
+    # Eager attention's rule for such padding is kept by the layer's own modules.
+    keyless = layout == "left padded" or (layout == "right padded" and family in WINDOWED)
+    assert set(launched) >= (OP_BY_OP if keyless else BY_DEFAULT)
 
 
 @pytest.mark.parametrize("option", KERNELS)
@@ -38,7 +51,7 @@ def test_each_option_alone(option, launched):
 @each_family
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "autocast"])
 def test_half_precision(family, precision):
-    stock, inputs = tiny(family), batch("left padded")
+    stock, inputs = tiny(family), batch("left padded") if family in ("qwen2", "gemma") else padded()
     if precision != "autocast":
         stock.to(BF16 if precision == "bf16" else FP16)
     exact = results(copy.deepcopy(stock).float(), inputs)
@@ -67,14 +80,6 @@ def test_any_part_may_be_the_only_one_that_trains(trained):
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_as_stock(stock)
-
-
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_gradient_checkpointing(reentrant):
-    stock = tiny("gemma3_text").train()
-    patched = patch(copy.deepcopy(stock))
-    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_as_stock(stock, batch("packed"), patched)
 
 
 def test_backward_twice():

@@ -184,9 +184,13 @@ def attention_sum_groups(
     store_tile(dv, batch, head, start, keys, v_total, SIZE)
 
 
+def _statistics(lse: Tensor) -> Tensor:
+    batch, heads, queries = lse.shape
+    return lse.new_empty(batch, heads, 2, cdiv(queries, ALIGNMENT.value) * ALIGNMENT.value)
+
+
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple:
-    statistics = lse.new_empty(*q.shape[:2], 2, cdiv(q.shape[2], ALIGNMENT.value) * ALIGNMENT.value)
-    return empty_rows_like(q), empty_rows_like(k), empty_rows_like(v), statistics
+    return empty_rows_like(q), empty_rows_like(k), empty_rows_like(v), _statistics(lse)
 
 
 @opaque(_gradients)
@@ -195,7 +199,18 @@ def backward(
     key_mask: Tensor | None, scale: float, causal: bool, window: int | None, softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dq, dk, dv and `[B,H,2,Q padded]` statistics: each query's base-2 log-sum-exp, and its `dout . out`."""
-    dq, dk, dv, statistics = _gradients(dout, out, lse, q, k, v)
+    dq, dk, dv = map(empty_rows_like, (q, k, v))
+    masking = (ranges, key_mask, scale, causal, window, softcap)
+    return dq, dk, dv, backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking)
+
+
+def backward_into(
+    dq: Tensor, dk: Tensor, dv: Tensor, dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    ranges: Tensor | None, key_mask: Tensor | None, scale: float, causal: bool, window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """Returns the statistics."""
+    statistics = _statistics(lse)
     dout, q, k, v = map(loadable, (dout, q, k, v))
     (batch, heads, queries, size), (_, kv_heads, keys, _), device = q.shape, k.shape, q.device
     lengths = (queries, keys, *band(queries, keys, causal, window))
@@ -225,4 +240,4 @@ def backward(
     if spread:
         launch(attention_sum_groups, batch * kv_heads * cdiv(keys, 16), device, strided(dk), strided(dv),
                *map(strided, parts), keys, kv_heads, *sizes[1:], 16, num_warps=8)
-    return dq, dk, dv, statistics
+    return statistics

@@ -1,0 +1,201 @@
+"""The decoder: its own `forward`, given compact masks, and where it can be, no padding and graphs for its layers."""
+
+import functools
+import inspect
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from liger_patch import registry
+from liger_patch.hf import decoder_layer, masks, padding_free, survey
+from liger_patch.hf.attachment import reaches_class_forward
+from liger_patch.hf.layout import Layout
+from liger_patch.hf.rebinding import callees, rebind
+from liger_patch.hf.survey import Survey
+from liger_patch.log import warn_once
+from liger_patch.ops import _layer_graphs as graphs
+from liger_patch.ops._dispatch import autocast_dtype
+
+# Not on the module, where `deepcopy` and `pickle` would find them.
+_replayers: weakref.WeakKeyDictionary[nn.Module, graphs.Replayer] = weakref.WeakKeyDictionary()
+
+
+def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: bool = True) -> dict[str, Any]:
+    builders = {name: builder for name, builder in callees(stock.forward).items() if name in masks.BUILDERS}
+    compact = rebind(
+        stock.forward, {name: functools.partial(masks.build, builder) for name, builder in builders.items()}
+    )
+    parameters = list(inspect.signature(stock.forward).parameters)[1:]
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        surveyed = kwargs.pop(survey.KEYWORD, None)
+        call = dict(zip(parameters, args, strict=False)) | kwargs
+        if reason := _obstacle(self, call):
+            warn_once(f"attention is left alone: {reason}")
+            return stock.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling() or len(call) != len(args) + len(kwargs) or not _is_whole_batch(self, call):
+            return compact(self, *args, **kwargs)
+        return _run(self, compact, call, surveyed, drops_padding, cuda_graphs)
+
+    def train(self: Any, mode: bool = True) -> Any:
+        if not mode:
+            release(self)
+        return stock.train(self, mode)
+
+    return {"forward": forward, "train": train, "_liger_drops_padding": drops_padding}
+
+
+masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where models pickled by 0.1.0 look for it
+
+
+def release(decoder: nn.Module) -> None:
+    """Give back the memory of its graphs."""
+    if replayer := _replayers.get(decoder):
+        replayer.release()
+
+
+def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
+    """Whether the call would build a cache, and `_run` can give the same results without it."""
+    ready = getattr(decoder, "_liger_drops_padding", False) and _builds_cache(decoder, call)
+    ready = ready and _obstacle(decoder, call) is None and reaches_class_forward(decoder)
+    return bool(ready) and _is_whole_batch(decoder, call | {"use_cache": False})
+
+
+def _obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
+    flash_packed = call.get("cu_seq_lens_q") is not None and "flash" in (decoder.config._attn_implementation or "")
+    if flash_packed and call.get("position_ids") is None:
+        return "packed documents came as cu_seq_lens, without position_ids"
+    return masks.obstacle(decoder)
+
+
+def _is_whole_batch(decoder: Any, call: dict[str, Any]) -> bool:
+    """Whether the call is causal, has no cache, and brings its tokens, mask and positions in the usual shapes."""
+    ids, embeddings = call.get("input_ids"), call.get("inputs_embeds")
+    tokens, mask, positions = (
+        ids if embeddings is None else embeddings,
+        call.get("attention_mask"),
+        call.get("position_ids"),
+    )
+    return (
+        not _builds_cache(decoder, call)
+        and all(call.get(name) is None for name in masks.CACHE_NAMES)
+        and call.get("is_causal") is not False
+        and getattr(decoder.config, "is_causal", True)
+        and (ids is None or embeddings is None)
+        and isinstance(tokens, Tensor)
+        and tokens.dim() == (2 if embeddings is None else 3)
+        and tokens.numel() > 0
+        and masks.may_wait_for(tokens)
+        and (mask is None or (survey.is_matrix(mask) and mask.shape == tokens.shape[:2]))
+        and (
+            positions is None
+            or (survey.is_matrix(positions) and positions.shape in (tokens.shape[:2], (1, tokens.shape[1])))
+        )
+    )
+
+
+def _builds_cache(decoder: Any, call: dict[str, Any]) -> bool:
+    asked = getattr(decoder.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
+    return bool(asked) and not (decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
+
+
+def _run(
+    decoder: Any,
+    forward: Any,
+    call: dict[str, Any],
+    surveyed: Survey | None,
+    drops_padding: bool | str,
+    cuda_graphs: bool,
+) -> Any:
+    mask, positions = call.get("attention_mask"), call.get("position_ids")
+    inputs = surveyed if surveyed is not None and surveyed.covers(mask, positions) else Survey(mask, positions)
+    # All that needs no values comes first, while the device may still be busy with the step before.
+    if call.get("inputs_embeds") is None:  # in the caller's shape, on which a hook such as NEFTune's depends
+        call |= {"inputs_embeds": decoder.embed_tokens(call["input_ids"]), "input_ids": None}
+    x = call["inputs_embeds"]
+    may_drop = mask is not None and drops_padding and not _asks_for(decoder, call, "output_attentions")
+    targets = None if surveyed is None else surveyed.given["targets"]
+    may_drop = may_drop and (drops_padding == "always" if targets is None else targets.shape == x.shape[:2])
+    reason = padding_free.obstacle(decoder) if may_drop else None
+
+    layout = _layout(decoder, x, inputs, surveyed is not None and surveyed.as_if_cached)
+    if may_drop and layout.real is not None:
+        if reason is None:
+            labelled = None if surveyed is None else surveyed.labelled()
+            padding_free.apply(decoder, layout, labelled, inputs.values("positions"), autocast_dtype(x))
+        else:
+            warn_once(f"padding is kept, as {reason}")
+    if layout.kept is None and layout.has_holes():
+        return forward(decoder, **call)
+    call |= {"attention_mask": layout, "use_cache": False}
+    if layout.kept is not None:
+        positions = torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
+        call |= {"inputs_embeds": layout.flattened(x), "position_ids": layout.flattened(positions)}
+    if stack := _stack(decoder, call, cuda_graphs):
+        call[decoder_layer.STACK] = stack
+    if layout.kept is None:
+        return forward(decoder, **call)
+    as_dict = call.pop("return_dict", getattr(decoder.config, "return_dict", True))
+    output = _restored(decoder, layout, forward(decoder, **call, return_dict=True))
+    return output.to_tuple() if as_dict is False else output
+
+
+def _layout(decoder: Any, x: Tensor, inputs: Survey, as_if_cached: bool) -> Layout:
+    real, positions, starts = inputs.values("mask"), inputs.values("positions"), None
+    padded = real is not None and not real.all()
+    if positions is not None:
+        jumps = np.diff(positions) != 1
+        if (jumps & real[:, 1:] & real[:, :-1] if padded else jumps).any():
+            # transformers looks for packed documents only where there is neither a mask nor a cache, and flash
+            # attention, which we replace, wherever there is no padding.
+            if (real is None and not as_if_cached) or (
+                "flash" in (decoder.config._attn_implementation or "") and not padded
+            ):
+                starts = np.maximum.accumulate(np.pad(jumps, ((0, 0), (1, 0))) * np.arange(x.shape[1]), 1)
+            else:
+                masks.warn_of_joined_documents()
+    return Layout((x.shape[0], x.shape[1]), x.device, real if padded else None, starts)
+
+
+def _restored(decoder: Any, layout: Layout, output: Any) -> Any:
+    def restore(x: Tensor) -> Tensor:
+        return layout.restored(x, functools.partial(padding_free.give_up, decoder))
+
+    last, output["last_hidden_state"] = output.last_hidden_state, restore(output.last_hidden_state)
+    if output.hidden_states is not None:
+        output["hidden_states"] = tuple(
+            x if x is None else output.last_hidden_state if x is last else restore(x) for x in output.hidden_states
+        )
+    return output
+
+
+def _stack(decoder: Any, call: dict[str, Any], cuda_graphs: bool) -> "decoder_layer.Stack | None":
+    """A collector for the layers' calls, if they are worth running together and nothing looks between them."""
+    x, checking = call["inputs_embeds"], registry.wants_references()
+    if not (checking or (cuda_graphs and decoder.training and torch.is_grad_enabled() and graphs.available(x.device))):
+        return None
+    layers = list(decoder.layers)[: decoder.config.num_hidden_layers]
+    if (
+        not layers
+        or _asks_for(decoder, call, "output_hidden_states")
+        or not all(map(decoder_layer.is_unwatched, layers))
+    ):
+        return None
+    if checking:
+        return decoder_layer.Stack(len(layers), graphs.one_by_one)
+    config, replayer = decoder.config, _replayers.setdefault(decoder, graphs.Replayer())
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * layers[0].self_attn.head_dim
+    weights = config.hidden_size * (heads + 3 * config.intermediate_size)
+    return (
+        decoder_layer.Stack(len(layers), replayer.run)
+        if replayer.worthwhile(x.shape[0] * x.shape[1], weights)
+        else None
+    )
+
+
+def _asks_for(decoder: Any, call: dict[str, Any], output: str) -> bool:
+    return bool(call.get(output, getattr(decoder.config, output, False)))

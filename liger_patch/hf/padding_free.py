@@ -1,0 +1,74 @@
+"""When a batch may run without its padding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from liger_patch import registry
+from liger_patch.hf.attachment import has_only_plumbing
+from liger_patch.hf.layout import Layout
+from liger_patch.log import warn_once
+
+# Modules from these packages treat each token alone, apart from our attention.
+_TOKEN_WISE = (
+    "torch.nn.",
+    "torch.distributed.",
+    "torch._dynamo.",
+    "transformers.",
+    "peft.tuners.lora.",
+    "bitsandbytes.",
+)
+_MOST_UNFUSED_TOKENS = 2048  # torch's attention forms a mask of tokens x tokens
+
+
+def obstacle(decoder: Any) -> str | None:
+    """Why the layers must see the batch in its own shape, if they must."""
+    if vars(decoder).get("_liger_needs_padding"):
+        return "a loss has used the outputs at padded positions"
+    for layer in decoder.layers:
+        attention = layer.self_attn
+        if attention._liger_sparse or (attention.training and attention.attention_dropout):
+            return "attention forms its scores, for sparsemax or dropout"
+    pending = [(name, module) for name, module in decoder._modules.items() if name != "embed_tokens"]
+    for name, module in pending:
+        if module is None:
+            continue
+        if not has_only_plumbing(module):
+            return f"{name} is hooked"
+        if not type(module).__module__.startswith(_TOKEN_WISE):
+            return f"{name} is a {type(module).__name__}, which may look across tokens"
+        pending += module._modules.items()
+    return None
+
+
+def apply(decoder: Any, layout: Layout, labelled: Any, positions: Any, dtype: torch.dtype) -> None:
+    """Drop what nothing needs from `layout`, where that gives stock's loss and is a gain."""
+    config, real = decoder.config, layout.real
+    # Without labels, the last pad before a text is still kept: it predicts the text's first token.
+    needed = ~real & (np.pad(real[:, 1:], ((0, 0), (0, 1))) if labelled is None else labelled)
+    if (
+        config._attn_implementation == "eager"
+        and (needed & layout.keyless(getattr(config, "sliding_window", None))).any()
+    ):
+        warn_once("padding is kept where it has a label and sees no key, for eager attention's rule; load with 'sdpa'")
+        return
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        # These pick their frequencies by the largest position, whether that is padding or not.
+        needed.flat[layout.shape[1] - 1 if positions is None else positions.argmax()] = True
+    tokens = int((real | needed).sum())
+    on_kernel = (
+        registry.all_on_triton(("attention",), layout.device, dtype) and decoder.layers[0].self_attn.head_dim <= 256
+    )
+    if 0 < tokens < real.size and (on_kernel or tokens <= _MOST_UNFUSED_TOKENS):
+        layout.drop_padding(needed)
+
+
+def give_up(decoder: nn.Module) -> None:
+    """A gradient came for dropped positions. From the next call on, the results are stock's again."""
+    vars(decoder)["_liger_needs_padding"] = True
+    warn_once(
+        "the loss uses outputs at padded positions without a label, which were zeros in this step and got no gradient; "
+        "this model keeps its padding from now on, and padding_free=False does so from the start"
+    )

@@ -1,0 +1,51 @@
+"""A call's mask, positions and labels on the host, where all that depends on their values is worked out.
+
+They are fetched together and without waiting, so a forward pass waits for the device once at most.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+KEYWORD = "liger_survey"  # transformers hands a model's unknown keywords down to its decoder and its loss
+
+
+class Survey:
+    """Lives for one forward pass. `targets` is the token that each position is to predict."""
+
+    def __init__(self, mask: Any, positions: Any, targets: Tensor | None = None, ignore_index: int = -100) -> None:
+        self.given = {"mask": mask, "positions": positions, "targets": targets}
+        self.ignore_index = ignore_index
+        self.as_if_cached = False  # stock would have built a cache, and so would not look for packed documents
+        matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
+        self.copies = {name: x.detach().to("cpu", non_blocking=x.is_cuda) for name, x in matrices.items()}
+        devices = {x.device for x in matrices.values() if x.is_cuda}
+        self.arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def covers(self, mask: Any, positions: Any) -> bool:
+        """Whether these are the tensors that were surveyed. A wrapper between the two may have replaced them."""
+        return mask is self.given["mask"] and positions is self.given["positions"]
+
+    def values(self, name: str) -> Any:
+        if name not in self.copies:
+            return None
+        while self.arrivals:
+            self.arrivals.pop().synchronize()
+        copy = self.copies[name]
+        return (copy != 0 if name == "mask" else copy.float() if copy.dtype == torch.bfloat16 else copy).numpy()
+
+    def labelled(self) -> Any:
+        targets = self.values("targets")
+        return None if targets is None else targets != self.ignore_index
+
+
+def is_matrix(x: Any) -> bool:
+    return type(x) is Tensor and x.dim() == 2 and not x.is_meta
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for the device."""
+    x = torch.from_numpy(np.ascontiguousarray(values))
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)

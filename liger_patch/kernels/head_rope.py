@@ -1,0 +1,134 @@
+"""The norms of q and k and their rotation in one launch, on a matrix with each token's q, k and v side by side."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch.kernels.column_sums import sum_rows
+from liger_patch.kernels.launcher import cdiv, launch, power_of_two, strided
+from liger_patch.kernels.math import let_next_kernel_start
+from liger_patch.kernels.rms_norm import NormSettings
+from liger_patch.kernels.rope import load_pairs, store_pairs
+from liger_patch.kernels.tiles import row_tile, walk
+
+Gains = tuple[Tensor, Tensor] | None
+
+
+@triton.jit
+def _gain(gain: tl.tuple, offset: tl.tensor, SIZE: tl.constexpr, PAIRS: tl.constexpr) -> tl.tuple:
+    zero = tl.zeros([1, 1], tl.int32)
+    first, second = load_pairs(gain[0] + zero, gain[1], zero == 0, SIZE, PAIRS, False)
+    return first + offset, second + offset
+
+
+@triton.jit
+def _unit(first: tl.tensor, second: tl.tensor, inside: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    scale = tl.where(inside, tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SIZE + eps), 0)
+    return first * scale, second * scale, scale
+
+
+@triton.jit
+def _rows(
+    tile: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: tl.tensor, period: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+) -> tl.tuple:
+    """A tile's tokens, heads, mask and angles. Heads run fastest, and so share their angles through the L1 cache."""
+    rows = (tile * ROWS + tl.arange(0, ROWS))[:, None]
+    token, head = rows // HEADS, rows % HEADS
+    inside, angle = token < tokens, (token % period).to(tl.int64) * SIZE
+    cos1, cos2 = load_pairs(cos + angle, 1, inside, SIZE, PAIRS, False)
+    sin1, sin2 = load_pairs(sin + angle, 1, inside, SIZE, PAIRS, False)
+    return token.to(tl.int64), head, inside, cos1, cos2, sin1, sin2
+
+
+@triton.jit(do_not_specialize=["tokens", "period"])
+def head_rope_forward(
+    out: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_gain: tl.tuple, k_gain: tl.tuple,
+    tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr,
+    OUT_WIDTH: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:
+    token, head, inside, cos1, cos2, sin1, sin2 = _rows(
+        tl.program_id(0), cos, sin, tokens, period, Q_HEADS + KV_HEADS, SIZE, ROWS, PAIRS)
+    first, second = load_pairs(qkv + (token * (Q_HEADS + 2 * KV_HEADS) + head) * SIZE, 1, inside, SIZE, PAIRS, False)
+    if q_gain is not None:
+        first, second, _ = _unit(first, second, inside, eps, SIZE)
+        if CAST_FIRST:
+            first, second = first.to(qkv.dtype.element_ty), second.to(qkv.dtype.element_ty)
+        q1, q2 = _gain(q_gain, offset, SIZE, PAIRS)
+        k1, k2 = _gain(k_gain, offset, SIZE, PAIRS)
+        first, second = first * tl.where(head < Q_HEADS, q1, k1), second * tl.where(head < Q_HEADS, q2, k2)
+    store_pairs(out + token * OUT_WIDTH + head * SIZE, 1, inside, first * cos1 - second * sin1,
+                second * cos2 + first * sin2, SIZE, PAIRS, False)
+
+
+@triton.jit(do_not_specialize=["tokens", "period"])
+def head_rope_backward(
+    dqkv: tl.tensor, partial_dgains: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    q_gain: tl.tuple, k_gain: tl.tuple, tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    CAST_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:
+    let_next_kernel_start()
+    HEADS: tl.constexpr = Q_HEADS + KV_HEADS
+    # The programs are a multiple of the heads, so each row of a program's tiles stays with one head.
+    is_q = ((tl.program_id(0) * ROWS + tl.arange(0, ROWS)) % HEADS < Q_HEADS)[:, None]
+    if q_gain is not None:
+        q1, q2 = _gain(q_gain, offset, SIZE, PAIRS)
+        k1, k2 = _gain(k_gain, offset, SIZE, PAIRS)
+        gain1, gain2 = tl.where(is_q, q1, k1), tl.where(is_q, q2, k2)
+    dgain1, dgain2 = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens * HEADS, ROWS), tl.num_programs(0), num_stages=STAGES):
+        token, head, inside, cos1, cos2, sin1, sin2 = _rows(tile, cos, sin, tokens, period, HEADS, SIZE, ROWS, PAIRS)
+        place = (token * (HEADS + KV_HEADS) + head) * SIZE
+        up1, up2 = load_pairs(dqkv + place, 1, inside, SIZE, PAIRS, False)
+        d1, d2 = up1 * cos1 + up2 * sin2, up2 * cos2 - up1 * sin1
+        if q_gain is not None:
+            first, second = load_pairs(qkv + place, 1, inside, SIZE, PAIRS, False)
+            first, second, scale = _unit(first, second, inside, eps, SIZE)
+            dgain1, dgain2 = dgain1 + d1 * first, dgain2 + d2 * second
+            d1, d2 = d1 * gain1, d2 * gain2
+            along_row = tl.sum(d1 * first + d2 * second, 1)[:, None] / SIZE
+            d1, d2 = (d1 - first * along_row) * scale, (d2 - second * along_row) * scale
+        store_pairs(dqkv + place, 1, inside, d1, d2, SIZE, PAIRS, False)
+    if partial_dgains is not None:
+        for is_k in tl.static_range(2):
+            zero, mine = tl.zeros([1, 1], tl.int32), is_q != (is_k == 1)
+            store_pairs(partial_dgains + (2 * tl.program_id(0) + is_k) * SIZE + zero, 1, zero == 0,
+                        tl.sum(tl.where(mine, dgain1, 0), 0)[None, :], tl.sum(tl.where(mine, dgain2, 0), 0)[None, :],
+                        SIZE, PAIRS, False)
+
+
+def forward(
+    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int
+) -> Tensor:
+    """A matrix that starts with the finished q and k: `qkv` itself, unless the norms' gradient will need it as it is.
+
+    `cos` and `sin` are contiguous, and repeat if they have fewer rows than there are tokens.
+    """
+    tokens, size, device = qkv.shape[0], cos.shape[-1], qkv.device
+    out = qkv.new_empty(tokens, (heads + kv_heads) * size) if gains else qkv
+    tile = row_tile("rope", size // 2, device)
+    launch(head_rope_forward, cdiv(tokens * (heads + kv_heads), tile.rows), device, out, qkv, cos, sin,
+           *map(strided, gains or (None, None)), tokens, cos.numel() // size, *norm,
+           out.shape[1], heads, kv_heads, size, tile.rows, power_of_two(size // 2), num_warps=tile.warps)
+    return out
+
+
+def backward(
+    dqkv: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int,
+    train_gains: bool,
+) -> tuple[Tensor | None, ...]:
+    """Take `dqkv` back through `forward`, in place. Returns the two gains' gradients."""
+    tokens, size, device = qkv.shape[0], cos.shape[-1], qkv.device
+    tile = row_tile("head_rope_backward" if gains else "rope", size // 2, device)
+    programs, stages = cdiv(tokens * (heads + kv_heads), tile.rows), 1
+    if gains:
+        programs, stages = walk(tile, programs, 4 * (qkv.element_size() + cos.element_size()), device)
+        programs = max(1, programs // (heads + kv_heads)) * (heads + kv_heads)
+    partial = qkv.new_empty(programs, 2 * size, dtype=torch.float32) if train_gains else None
+    launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *map(strided, gains or (None, None)),
+           tokens, cos.numel() // size, *norm, heads, kv_heads, size, tile.rows, power_of_two(size // 2), stages,
+           num_warps=tile.warps)
+    return (None, None) if partial is None or gains is None else sum_rows(partial, gains[0].dtype).chunk(2)

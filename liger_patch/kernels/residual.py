@@ -1,0 +1,38 @@
+"""The residual add of a decoder layer, with the norms on either side of it. Matrices are contiguous."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch.kernels.launcher import cdiv, launch, strided
+from liger_patch.kernels.rms_norm import NormSettings, normalised
+from liger_patch.kernels.tiles import row_tile
+
+
+@triton.jit(do_not_specialize=["count"])
+def residual_add(
+    total: tl.tensor, normed: tl.tensor, x: tl.tensor, update: tl.tensor, update_gain: tl.tuple, gain: tl.tuple,
+    count: tl.tensor, width: tl.tensor, update_eps: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    inside, places = (rows < count)[:, None] & (columns < width)[None, :], rows[:, None] * width + columns[None, :]
+    stream, values = tl.load(x + places, inside, other=0), tl.load(update + places, inside, other=0)
+    if update_gain is not None:
+        values = normalised(values, update_gain, columns, width, update_eps, offset, CAST_FIRST)
+    # Rounded before the norm, which then sees what its backward pass will read.
+    stream = (stream.to(tl.float32) + values.to(tl.float32)).to(total.dtype.element_ty)
+    tl.store(total + places, stream, inside)
+    if normed is not None:
+        tl.store(normed + places, normalised(stream, gain, columns, width, eps, offset, CAST_FIRST), inside)
+
+
+def add(
+    total: Tensor, x: Tensor, update: Tensor, update_gain: Tensor | None, update_eps: float,
+    normed: Tensor | None, gain: Tensor | None, norm: NormSettings,
+) -> None:
+    """Write `total = x + update`, the update normalised first if it has a gain, and `normed` from that if given."""
+    count, width = x.shape
+    tile = row_tile("rms_norm", width, x.device)
+    launch(residual_add, cdiv(count, tile.rows), x.device, total, normed, x, update, strided(update_gain),
+           strided(gain), count, width, update_eps, *norm, **tile.options)

@@ -1,0 +1,189 @@
+"""The two passes of a dense decoder layer on our kernels, without autograd. Not public.
+
+Activations are `[tokens, width]` matrices. The normalised inputs and the gated product are not kept: the backward
+kernels that read their sources write them again, which spares a third of a layer's memory.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_patch import kernels
+from liger_patch.ops._glu import ACTIVATIONS
+from liger_patch.ops._projection import projections
+from liger_patch.reference.layer import (
+    AFTER_ATTENTION,
+    AFTER_MLP,
+    BEFORE_ATTENTION,
+    BEFORE_MLP,
+    GATE_UP,
+    OF_K,
+    OF_Q,
+    Positions,
+    Settings,
+)
+
+
+class Call(NamedTuple):
+    """One layer's part in a forward pass."""
+
+    positions: Positions
+    parameters: Sequence[Any]
+    settings: Settings
+    dtype: torch.dtype  # of the products
+    recompute: bool  # keep the input alone, as a checkpoint does
+
+
+class Activations(NamedTuple):
+    qkv: Tensor
+    qk: Tensor  # normalised and rotated
+    heads: Tensor
+    lse: Tensor
+    attended: Tensor | None  # the two updates, where they are normalised before they are added
+    transformed: Tensor | None
+    middle: Tensor  # the stream between the halves
+    gate_up: Tensor
+
+
+def forward(x: Tensor, batch: int, call: Call) -> tuple[list[Any], Callable[[Tensor], None]]:
+    """What `backward` needs, and a function that does the rest and writes the output into its argument."""
+    drops = any(adapter and adapter.dropout for adapter in call.settings.adapters)
+    seed = torch.randint(2**62, (1,), device=x.device) if drops else None
+    layer = _Layer(x, batch, call, seed, [None] * 4)
+    kept, product = layer.activations()
+    assert product is not None
+
+    def finish(out: Tensor) -> None:
+        update = layer.down.forward(product, layer.lows[3]) if kept.transformed is None else kept.transformed
+        layer.add(out, kept.middle, update, AFTER_MLP)
+
+    return [x, seed, *layer.lows, *(() if call.recompute else kept)], finish
+
+
+def backward(
+    dout: Tensor, saved: Sequence[Any], batch: int, call: Call, needs_input: bool, needs: Sequence[bool]
+) -> tuple[Tensor | None, list[Any]]:
+    """The gradients of the input and of the parameters, as far as they are needed."""
+    x, seed, *rest = saved
+    layer, gradients = _Layer(x, batch, call, seed, rest[:4]), [None] * len(needs)
+    kept = layer.activations(again=True)[0] if call.recompute else Activations(*rest[4:])
+    dmiddle = layer.mlp_backward(gradients, needs, dout, kept)
+    if not (needs_input or any(needs[: 4 * GATE_UP.start]) or any(needs[BEFORE_ATTENTION:BEFORE_MLP])):
+        return None, gradients
+    kept = kept._replace(gate_up=None)  # type: ignore[arg-type]  # frees a recomputed one
+    return layer.attention_backward(gradients, needs, dmiddle, kept, needs_input), gradients
+
+
+class _Layer:
+    def __init__(self, x: Tensor, batch: int, call: Call, seed: Tensor | None, lows: list[Any]) -> None:
+        self.x, self.batch, self.lows = x, batch, lows
+        (self.cos, self.sin, self.ranges), self.parameters, self.settings, self.dtype, self.recompute = call
+        self.qkv, self.out, self.gate_up, self.down = projections(self.parameters, self.settings, self.dtype, seed)
+        heads, kv_heads, _ = (width // self.settings.head_size for width in self.qkv.widths)
+        gains = None if self.parameters[OF_Q] is None else (self.parameters[OF_Q], self.parameters[OF_K])
+        self.rotation = (self.cos, self.sin, gains, self.settings.norm(OF_Q if gains else BEFORE_MLP), heads, kv_heads)
+        self.masking = (self.ranges, None, self.settings.scale, self.ranges is None, None, self.settings.softcap)
+
+    def activations(self, again: bool = False) -> tuple[Activations, Tensor | None]:
+        """All before the last product, and the gated product. A second run has the adapters' `lows` already."""
+
+        def project(index: int, group: Any, rows: Tensor) -> Tensor:
+            if not again:
+                self.lows[index] = group.low(rows)
+            return group.forward(rows, self.lows[index])
+
+        qkv = project(0, self.qkv, self._normed(self.x, BEFORE_ATTENTION))
+        qk = kernels.head_rope.forward(qkv, *self.rotation)
+        heads, lse = kernels.attention.forward(*self._heads(qk, qkv), None, *self.masking)
+        attended = project(1, self.out, self._rows(heads))
+        middle, normed = torch.empty_like(self.x), torch.empty_like(attended)
+        self.add(middle, self.x, attended, AFTER_ATTENTION, normed)
+        kept_update = None if self.parameters[AFTER_ATTENTION] is None else attended
+        del attended
+        gate_up, product, transformed = project(2, self.gate_up, normed), None, None
+        del normed
+        # A norm after the MLP needs the last product for its own gradient, so only then is that part of a second run.
+        sandwiched = self.parameters[AFTER_MLP] is not None
+        if sandwiched or not again:
+            product = kernels.glu.forward_joined(gate_up, ACTIVATIONS[self.settings.activation])
+            if sandwiched:
+                transformed = project(3, self.down, product)
+            else:
+                self.lows[3] = self.down.low(product)
+        return Activations(qkv, qk, heads, lse, kept_update, transformed, middle, gate_up), product
+
+    def add(self, total: Tensor, x: Tensor, update: Tensor, place: int, normed: Tensor | None = None) -> None:
+        update_gain, norm = self.parameters[place], self.settings.norm(BEFORE_MLP)
+        update_eps = 0.0 if update_gain is None else self.settings.norm(place).eps
+        gain = None if normed is None else self.parameters[BEFORE_MLP]
+        kernels.residual.add(total, x, update, update_gain, update_eps, normed, gain, norm)
+
+    def mlp_backward(self, gradients: list[Any], needs: Sequence[bool], dout: Tensor, kept: Activations) -> Tensor:
+        dupdate = self._update_gradient(gradients, needs, dout, kept.transformed, AFTER_MLP)
+        product, dlow = self.down.input_gradient(dupdate)  # its gradient, until the next kernel has read that
+        dgate_up = kept.gate_up if self.recompute else torch.empty_like(kept.gate_up)
+        activation = ACTIVATIONS[self.settings.activation]
+        kernels.glu.backward_joined(dgate_up, product, kept.gate_up, activation, self.down.reads_input(needs))
+        self.down.parameter_gradients(gradients, needs, dupdate, product, self.lows[3], dlow)
+        del product, dupdate
+        return self._through_norm(gradients, needs, 2, dgate_up, kept.middle, dout)
+
+    def attention_backward(
+        self, gradients: list[Any], needs: Sequence[bool], dmiddle: Tensor, kept: Activations, needs_input: bool
+    ) -> Tensor | None:
+        dupdate = self._update_gradient(gradients, needs, dmiddle, kept.attended, AFTER_ATTENTION)
+        dheads, dlow = self.out.input_gradient(dupdate)
+        self.out.parameter_gradients(gradients, needs, dupdate, self._rows(kept.heads), self.lows[1], dlow)
+        dqkv, dheads = torch.empty_like(kept.qkv), dheads.as_strided(kept.heads.shape, kept.heads.stride())
+        inputs = self._heads(kept.qk, kept.qkv)
+        kernels.attention.backward_into(*self._heads(dqkv, dqkv), dheads, kept.heads, kept.lse, *inputs, *self.masking)
+        dgains = kernels.head_rope.backward(dqkv, kept.qkv, *self.rotation, needs[OF_Q] or needs[OF_K])
+        gradients[OF_Q], gradients[OF_K] = (dgains[0] if needs[OF_Q] else None), (dgains[1] if needs[OF_K] else None)
+        if needs_input or needs[BEFORE_ATTENTION]:
+            return self._through_norm(gradients, needs, 0, dqkv, self.x, dmiddle)
+        normed, dlow = self._normed(self.x, BEFORE_ATTENTION), self.qkv.input_gradient(dqkv, wanted=False)[1]
+        self.qkv.parameter_gradients(gradients, needs, dqkv, normed, self.lows[0], dlow)
+        return None
+
+    def _through_norm(
+        self, gradients: list[Any], needs: Sequence[bool], index: int, dy: Tensor, x: Tensor, dresidual: Tensor
+    ) -> Tensor:
+        """Back through the first linears of a half and the norm before them, to the stream."""
+        group, place = (self.gate_up, BEFORE_MLP) if index else (self.qkv, BEFORE_ATTENTION)
+        dnormed, dlow = group.input_gradient(dy)
+        dx, normed = torch.empty_like(x), torch.empty_like(dnormed) if group.reads_input(needs) else None
+        gradients[place] = kernels.rms_norm.backward_into(
+            dx, dnormed, x, self.parameters[place], needs[place], self.settings.norm(place), dresidual, normed
+        )
+        group.parameter_gradients(gradients, needs, dy, normed, self.lows[index], dlow)
+        return dx
+
+    def _update_gradient(
+        self, gradients: list[Any], needs: Sequence[bool], dtotal: Tensor, update: Tensor | None, place: int
+    ) -> Tensor:
+        if update is None:
+            return dtotal if dtotal.dtype == self.dtype else dtotal.to(self.dtype)
+        dupdate, norm = torch.empty_like(update), self.settings.norm(place)
+        gradients[place] = kernels.rms_norm.backward_into(
+            dupdate, dtotal, update, self.parameters[place], needs[place], norm
+        )
+        return dupdate
+
+    def _normed(self, x: Tensor, place: int) -> Tensor:
+        out = torch.empty_like(x, dtype=self.dtype)
+        return kernels.rms_norm.forward_into(out, x, self.parameters[place], self.settings.norm(place))
+
+    def _heads(self, qk: Tensor, qkv: Tensor) -> list[Tensor]:
+        """q, k and v as `[B,H,S,D]` views: the first two of `qk`, the third of `qkv`."""
+        size, length, views, start = self.settings.head_size, qkv.shape[0] // self.batch, [], 0
+        for matrix, width in zip((qk, qk, qkv), self.qkv.widths, strict=True):
+            row, shape = matrix.shape[1], (self.batch, width // size, length, size)
+            views.append(matrix.as_strided(shape, (length * row, size, row, 1), matrix.storage_offset() + start))
+            start += width
+        return views
+
+    def _rows(self, heads: Tensor) -> Tensor:
+        width = self.qkv.widths[0]
+        return heads.as_strided((self.x.shape[0], width), (width, 1))

@@ -1,0 +1,177 @@
+"""Without a GPU, a replay runs the captured function again. That tests all but the capture itself."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+
+from liger_patch import patch, unpatch
+from liger_patch.hf import decoder
+from liger_patch.ops import _layer_graphs as graphs
+from tests.hf.models import assert_as_stock, assert_same, batch, each_family, gradients, padded, tiny, with_lora
+from tests.support import ON_GPU
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The name of each graph that has been replayed."""
+    names, capture = [], graphs.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
+
+    def counted(function, pool):
+        name, replay = function.__name__, capture(function, pool)
+        return lambda: (names.append(name), replay())
+
+    monkeypatch.setattr(graphs, "capture", counted)
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "available", lambda device: True)
+        monkeypatch.setattr(graphs, "new_pool", lambda: None)
+        monkeypatch.setattr(graphs, "bucket", lambda tokens: -(-tokens // 16) * 16)  # spares the interpreter
+    return names
+
+
+def warmed(stock, **options):
+    model = patch(copy.deepcopy(stock.train()), **options)
+    model(**batch())
+    return model
+
+
+def held(model):
+    return decoder._replayers[model.get_decoder()].graphs
+
+
+@each_family
+def test_lengths_layouts_and_weights_change_between_replays(family, replays):
+    stock = tiny(family)
+    model = warmed(stock)
+    for inputs in (batch("packed"), padded((14, 3, 14, 9)), padded((2, 7), "left")):
+        assert_as_stock(stock, inputs, model)
+        for each in (stock, model):
+            for parameter in each.parameters():
+                parameter.data *= 0.9
+    assert replays == ["forward", "backward"] * 3
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_above_frozen_layers(checkpointing, replays):
+    stock = with_lora(tiny("qwen3"), layers_to_transform=[1], target_modules=["v_proj", "up_proj"])
+    if checkpointing:
+        stock.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_as_stock(stock, batch(), warmed(stock))
+    assert replays == ["forward", "backward"]
+
+
+def test_each_replay_draws_new_dropout_masks(replays):
+    model = warmed(with_lora(tiny(), lora_dropout=0.25))
+    losses = [model(**batch()).loss.item() for _ in range(2)]
+    again = [(torch.manual_seed(3), model(**batch()).loss.item())[1] for _ in range(2)]
+    assert losses[0] != losses[1] and again[0] == again[1] and len(replays) == 4
+
+
+def test_two_passes_before_one_backward_and_accumulation(replays):
+    stock = tiny()
+    model = warmed(stock)
+    for each in (stock, model):
+        for _ in range(2):
+            loss = each(**batch()).loss - 2 * each(**padded()).loss
+            loss.backward()
+    assert_same(gradients(model), gradients(stock))
+    assert replays == ["forward", "backward"] * 2
+
+
+def test_a_retained_graph_keeps_its_activations(replays):
+    model = warmed(tiny())
+    loss, parameters = model(**batch()).loss, list(model.parameters())
+    first = torch.autograd.grad(loss, parameters, retain_graph=True)
+    model(**padded()).loss.backward()
+    model.eval()
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, parameters)))
+    assert replays == ["forward", "backward", "backward"]
+
+
+def test_a_step_that_overflowed_leaves_nothing_behind(replays):
+    stock = tiny()
+    model = warmed(stock)
+    nans = torch.full((2, 14, 32), torch.nan, device=model.device, requires_grad=True)
+    model(inputs_embeds=nans, labels=batch()["labels"]).loss.backward()
+    assert_as_stock(stock, padded((14, 5)), model)
+    assert len(replays) == 4
+
+
+CHANGES = {
+    "a new weight": lambda model: setattr(
+        model.model.layers[0].mlp.up_proj.weight, "data", tiny().model.layers[1].mlp.up_proj.weight.data
+    ),
+    "a frozen weight": lambda model: model.model.layers[1].self_attn.q_proj.requires_grad_(False),
+    "another scale": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.1),
+    "a hook in a layer": lambda model: model.model.layers[1].mlp.register_forward_hook(lambda *args: args[2] * 2),
+    "a hook on a layer": lambda model: model.model.layers[0].register_forward_hook(lambda *args: args[2] * 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_capture_counts(change, replays):
+    stock = tiny()
+    model = warmed(stock)
+    model(**batch())
+    for each in (stock, model):
+        CHANGES[change](each)
+    for _ in range(2):
+        assert_as_stock(stock, patched=model)
+    assert replays == ["forward"] + ["forward", "backward"] * ("hook" not in change)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_raises(replays):
+    model = warmed(tiny())
+    loss = model(**batch()).loss
+    CHANGES["a new weight"](model)
+    with pytest.raises(RuntimeError, match="a parameter moved"):
+        loss.backward()
+
+
+def test_hidden_states_are_the_layers_own(replays):
+    stock = tiny()
+    outputs = [model(**batch(), output_hidden_states=True) for model in (warmed(stock), stock)]
+    assert_same(*(dict(enumerate(output.hidden_states)) for output in outputs))
+    assert not replays
+
+
+@pytest.mark.parametrize("end", ["eval", "unpatch", "del", "a large batch"])
+def test_the_memory_is_given_back(end, replays, monkeypatch):
+    model = warmed(tiny())
+    loss = model(**batch()).loss
+    loss.backward()
+    alive = weakref.ref(held(model))
+    assert_as_stock(tiny(), patched=pickle.loads(pickle.dumps(model)))
+    if end == "a large batch":
+        monkeypatch.setattr(graphs, "MOST_WORK", 1)
+    {"eval": model.eval, "unpatch": lambda: unpatch(model), "del": list, "a large batch": lambda: model(**batch())}[
+        end
+    ]()
+    if end == "del":
+        del model
+        gc.collect()
+    assert alive() is None
+
+
+def test_a_failed_capture_leaves_the_model_usable(replays, monkeypatch):
+    stock = tiny()
+    model = warmed(stock)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(graphs.passes, "backward", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        model(**batch()).loss.backward()
+    assert_as_stock(stock, patched=model)
+    assert replays[-2:] == ["forward", "backward"]
+
+
+def test_switched_off(replays):
+    warmed(tiny(), cuda_graphs=False)(**batch())
+    assert not replays
+
+
+def test_few_sizes_serve_all_lengths():
+    sizes = {tokens: graphs.bucket(tokens) for tokens in range(1, 8193)}
+    assert len(set(sizes.values())) == 20
+    assert all(tokens <= size < max(tokens + 128, 1.25 * tokens) for tokens, size in sizes.items())
