@@ -117,7 +117,8 @@ def _run(
     if call.get("inputs_embeds") is None:  # in the caller's shape, on which a hook such as NEFTune's depends
         call |= {"inputs_embeds": decoder.embed_tokens(call["input_ids"]), "input_ids": None}
     x = call["inputs_embeds"]
-    may_drop = mask is not None and drops_padding and not _asks_for(decoder, call, "output_attentions")
+    scores = _asks_for(decoder, call, "output_attentions")
+    may_drop = mask is not None and drops_padding and not scores
     targets = None if surveyed is None else surveyed.given["targets"]
     may_drop = may_drop and (drops_padding == "always" if targets is None else targets.shape == x.shape[:2])
     reason = padding_free.obstacle(decoder) if may_drop else None
@@ -131,7 +132,7 @@ def _run(
             warn_once(f"padding is kept, as {reason}")
     if layout.kept is None and layout.has_holes():
         return forward(decoder, **call)
-    call |= {"attention_mask": layout, "use_cache": False}
+    call |= {"attention_mask": layout, "use_cache": False, "output_attentions": scores}  # a config is slow to ask
     if layout.kept is not None:
         positions = torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
         call |= {"inputs_embeds": layout.flattened(x), "position_ids": layout.flattened(positions)}

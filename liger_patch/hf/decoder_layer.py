@@ -153,6 +153,8 @@ def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
         and cos.shape[0] in (1, x.shape[0])
         and cos.shape[1:] == (x.shape[1], attention.head_dim)
         and not (attention.training and attention.attention_dropout)
-        and not call.get("output_attentions", attention.config.output_attentions)
+        and not (
+            call.get("output_attentions") or ("output_attentions" not in call and attention.config.output_attentions)
+        )
         and (blind is None or blind.queries(mask) is None)
     )

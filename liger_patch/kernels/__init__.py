@@ -8,6 +8,7 @@ if HAS_TRITON:
         cross_entropy,
         dropout,
         glu,
+        glu_product,
         head_rope,
         residual,
         rms_norm,
@@ -19,6 +20,6 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "dropout", "glu", "head_rope", "residual", "rms_norm", "rope", "serving_rope",
-        "softmax", "softplus", "sparsemax",
+        "attention", "cross_entropy", "dropout", "glu", "glu_product", "head_rope", "residual", "rms_norm", "rope",
+        "serving_rope", "softmax", "softplus", "sparsemax",
     ]

@@ -14,7 +14,7 @@ from liger_patch.kernels.tiles import row_tile
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """The activation and its slope. Each is `x * share(x)`, with a share between 0 and 1."""
     if ACTIVATION == "silu":
         share = sigmoid(x)
@@ -36,7 +36,7 @@ def glu_forward(
     rows, columns, inside = element_tile(count, width, ROWS, BLOCK)
     gates = tl.load(at(gate, rows, columns), inside).to(tl.float32)
     ups = tl.load(at(up, rows, columns), inside).to(tl.float32)
-    activated, _ = _activate(gates, ACTIVATION)
+    activated, _ = activate(gates, ACTIVATION)
     tl.store(at(out, rows, columns), activated * ups, inside)
 
 
@@ -49,7 +49,7 @@ def glu_backward(
     gates = tl.load(at(gate, rows, columns), inside).to(tl.float32)
     ups = tl.load(at(up, rows, columns), inside).to(tl.float32)
     upstream = tl.load(at(dy, rows, columns), inside).to(tl.float32)
-    activated, slope = _activate(gates, ACTIVATION)
+    activated, slope = activate(gates, ACTIVATION)
     tl.store(at(dgate, rows, columns), upstream * ups * slope, inside)
     tl.store(at(dup, rows, columns), upstream * activated, inside)
     if REBUILD:

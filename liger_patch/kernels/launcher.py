@@ -36,7 +36,8 @@ def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options
         return
     # Triton works out afresh at each launch which binary serves it, and a small model then waits for the host.
     # A model's layers repeat the same launch, so the answer is kept under the arguments' exact values.
-    key = (kernel.fn, device.index, *options.values(), *map(_signature, args))
+    signature = [x if type(x) in _SCALARS else _signature(x) for x in args]
+    key = (kernel.fn, device.index, *options.values(), *signature)
     if (known := _binaries.get(key)) is None:
         if len(_binaries) >= MOST_REMEMBERED:
             _binaries.clear()
@@ -49,7 +50,7 @@ def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options
 
 
 def _signature(argument: Any) -> Any:
-    """All that Triton may specialise on. Scalars come first, as most arguments are."""
+    """All that Triton may specialise on."""
     kind = type(argument)
     if kind in _SCALARS:
         return argument

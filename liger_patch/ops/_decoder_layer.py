@@ -63,11 +63,11 @@ def decoder_layer(x: Tensor, call: Call) -> Tensor:
     """`reference.layer.decoder_layer`, for a call that is `on_kernels` and has no `misfit`."""
     if registry.wants_references():
         return reference.decoder_layer(x, call.positions, call.parameters, call.settings)
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         saved, finish = passes.forward(x.detach().contiguous().view(-1, x.shape[2]), x.shape[0], call)
     # Another library's checkpoint stops its replay once this node has saved its tensors, so before the last product.
-    out = _Recorded.apply(x, call, saved, *call.parameters)
-    with torch.no_grad():
+    out = _record(x, call, saved, *call.parameters)
+    with torch.set_grad_enabled(False):
         finish(out)
     return out
 
@@ -89,3 +89,7 @@ class _Recorded(torch.autograd.Function):
         rows = dout.contiguous().view(-1, dout.shape[2])
         dx, gradients = passes.backward(rows, saved[3 + len(needs) :], dout.shape[0], call, needs_input, needs)
         return dx.view(dout.shape) if needs_input and dx is not None else None, None, None, *gradients
+
+
+# `Function.apply` would first look for torch.func's wrappers, which no kernel takes, among all these arguments.
+_record = super(torch.autograd.Function, _Recorded).apply

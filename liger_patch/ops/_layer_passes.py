@@ -122,10 +122,14 @@ class _Layer:
 
     def mlp_backward(self, gradients: list[Any], needs: Sequence[bool], dout: Tensor, kept: Activations) -> Tensor:
         dupdate = self._update_gradient(gradients, needs, dout, kept.transformed, AFTER_MLP)
-        product, dlow = self.down.input_gradient(dupdate)  # its gradient, until the next kernel has read that
         dgate_up = kept.gate_up if self.recompute else torch.empty_like(kept.gate_up)
-        activation = ACTIVATIONS[self.settings.activation]
-        kernels.glu.backward_joined(dgate_up, product, kept.gate_up, activation, self.down.reads_input(needs))
+        activation, rebuild = ACTIVATIONS[self.settings.activation], self.down.reads_input(needs)
+        if rebuild and not self.down.adapted and kernels.glu_product.suits(dupdate, self.down.weights[0]):
+            weight, dlow = self.down.cast(self.down.weights[0]), None
+            product = kernels.glu_product.backward(dgate_up, dupdate, weight, kept.gate_up, activation)
+        else:
+            product, dlow = self.down.input_gradient(dupdate)  # its gradient, until the next kernel has read that
+            kernels.glu.backward_joined(dgate_up, product, kept.gate_up, activation, rebuild)
         self.down.parameter_gradients(gradients, needs, dupdate, product, self.lows[3], dlow)
         del product, dupdate
         return self._through_norm(gradients, needs, 2, dgate_up, kept.middle, dout)

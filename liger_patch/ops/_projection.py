@@ -103,7 +103,7 @@ class Projection:
         terms = [(dlow, self.a)] if dlow is not None and self.seed is None else []
         terms += [(dy, self._joined())] if self._worth_joining(dy) else zip(parts, self.weights, strict=True)
         for index, (gradient, weight) in enumerate(terms):
-            product_into(dx, gradient, self._cast(weight), keep=index > 0)
+            product_into(dx, gradient, self.cast(weight), keep=index > 0)
         if dlow is not None and self.seed is not None:
             for i, narrow, a in zip(self.adapted, _split(dlow, self.ranks), self.a.split(self.ranks), strict=True):
                 self._dropped(i, dx, product_into(torch.empty_like(dx), narrow, a), add=True)
@@ -161,11 +161,11 @@ class Projection:
 
     def _linear(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> Tensor:
         if bias is not None and not keep:
-            return torch.addmm(self._cast(bias), x, self._cast(weight).t(), out=y)
-        product_into(y, x, self._cast(weight).t(), keep)
+            return torch.addmm(self.cast(bias), x, self.cast(weight).t(), out=y)
+        product_into(y, x, self.cast(weight).t(), keep)
         return y if bias is None else y.add_(bias)
 
-    def _cast(self, parameter: Tensor) -> Tensor:
+    def cast(self, parameter: Tensor) -> Tensor:
         return parameter if parameter.dtype == self.dtype else parameter.to(self.dtype)
 
     def _worth_joining(self, rows: Tensor) -> bool:
@@ -174,6 +174,8 @@ class Projection:
         return others > 0 and (self.weights[0].dtype != self.dtype or others * rows.shape[0] >= 2 * sum(self.widths))
 
     def _joined(self) -> Tensor:
+        if self.weights[0].dtype == self.dtype:
+            return torch.cat(self.weights)
         joined = self.weights[0].new_empty(sum(self.widths), self.weights[0].shape[1], dtype=self.dtype)
         torch._foreach_copy_(joined.split_with_sizes(self.widths), self.weights)
         return joined

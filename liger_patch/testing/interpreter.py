@@ -110,10 +110,12 @@ def _repair() -> None:
     Builder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
 
     @_wrap(Builder, "create_masked_load")
-    def undefined_lanes_are_nan(original: Any, builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
+    def undefined_lanes_are_nan(
+        original: Any, builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
+    ) -> Any:
         if other is None and pointers.get_element_ty().is_floating():
             other = _convert(np.full(pointers.data.shape, np.nan), pointers.get_element_ty())
-        return original(builder, pointers, mask, other, *rest)
+        return original(builder, pointers, mask, other, *rest, **named)
 
     @_wrap(interpreter, "_implicit_cvt")
     def typed_scalars(original: Any, argument: Any) -> Any:

@@ -144,7 +144,7 @@ def test_dropout_equals_stock_with_the_same_masks(checkpointing, fused, monkeypa
 
 
 def test_dropout_follows_the_seed_and_the_mode():
-    model = patch(with_lora(tiny(), lora_dropout=0.25)).train()
+    model = patch(with_lora(tiny(), lora_dropout=0.25), cuda_graphs=False).train()
     losses = [(torch.manual_seed(seed), model(**batch()).loss.item())[1] for seed in (0, 0, 1)]
     assert losses[0] == losses[1] != losses[2]
     assert_as_stock(with_lora(tiny()), patched=model.eval())

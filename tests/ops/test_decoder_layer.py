@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from liger_patch import kernels
 from liger_patch.ops._decoder_layer import decoder_layer, misfit
 from liger_patch.ops._layer_passes import Call
 from liger_patch.reference import layer as reference
 from liger_patch.reference.layer import Adapter, Norm, Positions, Settings
 from liger_patch.testing.accuracy import assert_matches
-from tests.support import BF16, DEVICE, each_dtype, randn
+from tests.support import BF16, DEVICE, FP16, ON_GPU, each_dtype, randn
 
 KINDS = {
     "llama": {"size": 64, "gains": "100010"},
@@ -47,20 +48,34 @@ def layer(dtype, size, gains, norm=None, bias=False, rank=0, softcap=None, activ
     )
 
 
-@each_dtype
-@pytest.mark.parametrize("kind", KINDS)
-def test_accuracy(kind, dtype, nan_in_fresh_memory, launched):
-    x, positions, parameters, settings = layer(dtype, **KINDS[kind])
+def assert_layer_matches(dtype, recompute, **kind):
+    x, positions, parameters, settings = layer(dtype, **kind)
     assert misfit(x, dtype, parameters, settings) is None
 
     def ours(x, cos, sin, *parameters):
-        return decoder_layer(x, Call(Positions(cos, sin, None), parameters, settings, dtype, False))
+        return decoder_layer(x, Call(Positions(cos, sin, None), parameters, settings, dtype, recompute))
 
     def plain(x, cos, sin, *parameters):
         return reference.decoder_layer(x, Positions(cos, sin, None), parameters, settings)
 
     assert_matches(ours, plain, x, *positions[:2], *parameters)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", KINDS)
+def test_accuracy(kind, dtype, nan_in_fresh_memory, launched):
+    assert_layer_matches(dtype, False, **KINDS[kind])
     assert {"head_rope_forward", "head_rope_backward", "residual_add"} <= set(launched)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_gates_gradient_inside_the_product(dtype, recompute, nan_in_fresh_memory, launched, monkeypatch):
+    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it is written for Hopper")
+    monkeypatch.setattr(kernels.glu_product, "suits", lambda *_: True)
+    assert_layer_matches(dtype, recompute, **KINDS["llama"], hidden=128, length=75)
+    assert "glu_product_backward" in launched and "glu_backward" not in launched
 
 
 @pytest.mark.parametrize(("place", "shape"), [(4, (48, 72)), (24, (64, 144)), (28, (64,)), (29, (64,))])

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_cuda
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from liger_patch import hardware
 from liger_patch.kernels.math import LOG2E, rough_tanh, tanh
+from liger_patch.kernels.rows import Descriptor
 from liger_patch.kernels.tiles import padded_head
 
 LENGTHS = ["queries", "keys", "behind", "ahead", "rows"]  # arguments that must not cause a recompilation
@@ -41,17 +41,12 @@ def loadable(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """`streamed` has checked all that Triton would check again here."""
-
-
 def streamed(x: Tensor, rows: int) -> Any:
     """`[B,H,S,D]` as `load_tile` takes it inside a loop: through Hopper's copy engine where that can address it."""
     gpu, strides = hardware.of(x.device), x.stride()
     addressable = x.numel() and strides[3] == 1 and 0 not in strides and (strides[0] | strides[1] | strides[2]) % 8 == 0
     if gpu.arch == 90 and gpu.vendor == "nvidia" and x.element_size() == 2 and addressable and x.data_ptr() % 16 == 0:
-        return _Descriptor(x, x.shape, strides, [1, 1, rows, padded_head(x.shape[3])])
+        return Descriptor(x, x.shape, strides, [1, 1, rows, padded_head(x.shape[3])])
     return x, *strides
 
 
