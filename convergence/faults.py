@@ -1,7 +1,8 @@
-"""Faults planted in the kernels' launchers. The suite must fail on each, or it could not be trusted to pass."""
+"""Faults planted in the fused layer's calls. The suite must fail on each, or it could not be trusted to pass."""
 
 import contextlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,44 +10,61 @@ from unittest import mock
 
 import torch
 
-from convergence.table import Scale
-from liger_patch import kernels
+from convergence.table import ALPHA, RANK, Row, Scale
 
 
 @dataclass(frozen=True)
 class Fault:
-    family: str
-    layout: str
-    launchers: tuple[str, ...]  # under liger_patch.kernels
-    change: Callable[[dict[str, Any], Scale], dict[str, Any]]  # from a launcher's arguments to the wrong ones
+    row: Row
+    targets: tuple[str, ...]  # functions, under liger_patch
+    change: Callable[[dict[str, Any], Scale], dict[str, Any]]  # from a target's arguments to the wrong ones
 
 
 def _one_key_more(arguments: dict[str, Any], scale: Scale) -> dict[str, Any]:
     if arguments["ranges"] is None:
         return {}
     lo, hi = arguments["ranges"].unbind(2)
-    return {"ranges": torch.stack([lo - (hi - lo == scale.window).int(), hi], 2)}
+    return {"ranges": torch.stack([(lo - (hi - lo == scale.window).int()).clamp(min=0), hi], 2)}
 
 
-_ATTENTION = ("attention.forward", "attention.backward")
+_ATTENTION = ("kernels.attention.forward", "kernels.attention.backward_into")
 FAULTS = {
-    "wrong sign in RoPE's backward": Fault("llama", "dense", ("rope.rotate",), lambda *_: {"backward": False}),
-    "dropped softcap": Fault("gemma2", "packed", _ATTENTION, lambda *_: {"softcap": None}),
-    "window off by one": Fault("gemma3_text", "dense", _ATTENTION, _one_key_more),
+    "wrong sign in RoPE's backward": Fault(
+        Row("llama", "dense", "full"), ("kernels.head_rope.backward",), lambda given, _: {"sin": -given["sin"]}
+    ),
+    "dropped softcap": Fault(Row("gemma2", "packed", "full"), _ATTENTION, lambda *_: {"softcap": None}),
+    "window off by one": Fault(Row("gemma3_text", "dense", "full"), _ATTENTION, _one_key_more),
+    "no scale in B's gradient": Fault(
+        Row("llama", "padded", "lora"),
+        ("ops._projection.Projection.parameter_gradients",),
+        lambda given, _: {"low": given["low"] * (RANK / ALPHA)},  # only B's gradient reads it
+    ),
 }
+
+
+def of(row: Row) -> list[str]:
+    return [name for name, fault in FAULTS.items() if fault.row == row]
 
 
 @contextlib.contextmanager
 def planted(fault: Fault, scale: Scale) -> Iterator[None]:
-    def spoilt(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """Raises if a target is never called: a fault in one pass alone is another fault, and far easier to catch."""
+    missed = set(fault.targets)
+
+    def spoilt(path: str) -> Callable[..., Any]:
+        target = pkgutil.resolve_name(f"liger_patch.{path}")
+        signature = inspect.signature(target)
+
         def call(*args: Any) -> Any:
-            arguments = inspect.signature(launcher).bind(*args).arguments
-            return launcher(*(arguments | fault.change(arguments, scale)).values())
+            missed.discard(path)
+            arguments = signature.bind(*args).arguments
+            return target(*(arguments | fault.change(arguments, scale)).values())
 
         return call
 
     with contextlib.ExitStack() as stack:
-        for path in fault.launchers:
-            module, name = getattr(kernels, path.split(".")[0]), path.split(".")[1]
-            stack.enter_context(mock.patch.object(module, name, spoilt(getattr(module, name))))
+        for path in fault.targets:
+            stack.enter_context(mock.patch(f"liger_patch.{path}", spoilt(path)))
         yield
+    if missed:
+        raise RuntimeError(f"the fault was planted in {', '.join(sorted(missed))}, which nothing called")

@@ -16,6 +16,7 @@ STYLES: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def draw(runs: list[Run], heading: str, path: Path) -> None:
+    runs = [run for run in runs if run["method"] == "full"]
     families = list(dict.fromkeys(run["family"] for run in runs))
     figure = Figure(figsize=(max(2.4 * len(families), 8), 5), layout="constrained")
     axes = figure.subplots(2, len(families), sharex=True, sharey="row", squeeze=False)

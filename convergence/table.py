@@ -1,7 +1,7 @@
-"""What is trained: every family, on every layout, at the scale that the machine allows."""
+"""What is trained: every family, on every layout and by every method, at the scale that the machine allows."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig
 
@@ -17,6 +17,42 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": {"head_dim": 256},
 }
 WINDOWED = ("gemma2", "gemma3_text")
+RANK, ALPHA = 8, 16  # unequal, so that a scale left out shows
+
+
+@dataclass(frozen=True)
+class Method:
+    layouts: tuple[str, ...]
+    lora: bool = False
+    reentrant: bool | None = None  # the kind of gradient checkpointing, or None for none
+    cuda_graphs: bool = True
+
+
+METHODS = {
+    "full": Method(LAYOUTS),
+    "lora": Method(("padded",), lora=True, reentrant=True),
+    "checkpointed": Method(("packed",), reentrant=False, cuda_graphs=False),
+}
+
+
+class Row(NamedTuple):
+    family: str
+    layout: str
+    method: str
+
+    @property
+    def control_only(self) -> bool:
+        return self.layout not in METHODS[self.method].layouts
+
+
+def rows(families: list[str]) -> list[Row]:
+    """Stock LoRA also runs on the layouts that patched LoRA does not, so that its bounds too rest on three controls."""
+    return [
+        Row(family, layout, name)
+        for family in dict.fromkeys(families)
+        for name, method in METHODS.items()
+        for layout in (LAYOUTS if method.lora else method.layouts)
+    ]
 
 
 @dataclass(frozen=True)

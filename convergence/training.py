@@ -1,17 +1,22 @@
 """One training run, and how far two of them ended up apart."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
+import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from convergence import data
-from convergence.table import Scale, config_for
-from liger_patch import patch
+from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, config_for
+from liger_patch import patch, report
+from liger_patch.ops import _layer_passes as passes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -24,38 +29,90 @@ class Trace:
     held_out_before: float
     held_out: float
     held_out_tokens: Tensor  # each token's loss, from `outputs.logits`
+    fallbacks: list[str]  # where a patched model did not run what the row is there to test
+    graphed: bool  # whether CUDA graphs replayed any of its steps
 
 
-def train(family: str, layout: str, precision: str, patched: bool, scale: Scale) -> Trace:
+def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
     """The model computes in `precision`; the optimizer keeps fp32 weights, so that rounding loses no update."""
-    torch.manual_seed(0)
-    with torch.device(scale.device):
-        model = AutoModelForCausalLM.from_config(config_for(family, scale), attn_implementation="eager")
-    parameters = list(model.parameters())
+    method = METHODS[row.method]
+    model = _build(row.family, method, scale)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     masters = [parameter.detach().clone() for parameter in parameters]
-    for parameter in parameters:
-        parameter.data = parameter.data.to(DTYPES[precision])
+    for name, parameter in model.named_parameters():
+        if "lora_" not in name:  # PEFT keeps its adapters in fp32
+            parameter.data = parameter.data.to(DTYPES[precision])
     if patched:
-        patch(model, strict=True)
+        patch(model, strict=True, cuda_graphs=method.cuda_graphs)
     optimizer = torch.optim.AdamW(masters, scale.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1), scale.steps - n) / scale.steps)
 
-    steps, held_out = _batches(layout, scale)
+    steps, held_out = _batches(row.layout, scale)
     before, _ = _evaluate(model, held_out)
-    losses, norms, first = [], [], None
-    for batch in steps:
-        loss = model(**batch, use_cache=False).loss
-        gradients = [gradient.float() for gradient in torch.autograd.grad(loss, parameters)]
-        first = first or gradients
-        losses.append(loss.detach())
-        norms.append(torch.stack(torch._foreach_norm(gradients)))
-        for master, gradient in zip(masters, gradients, strict=True):
-            master.grad = gradient
-        optimizer.step()
-        schedule.step()
-        with torch.no_grad():
-            torch._foreach_copy_(parameters, masters)
-    return Trace(torch.stack(losses), torch.stack(norms), first or [], before, *_evaluate(model, held_out))
+    losses, norms, first, fallbacks = [], [], None, []
+    model.train()
+    with _fused_passes() as fused:
+        for batch in steps:
+            loss = model(**batch, use_cache=False).loss
+            loss.backward()  # a reentrant checkpoint refuses `autograd.grad`
+            gradients = [parameter.grad.float() for parameter in parameters]
+            if patched and first is None:  # later steps may be replays, which Python does not see
+                fallbacks = _fallbacks(model, method, fused)
+            first = first or gradients
+            losses.append(loss.detach())
+            norms.append(torch.stack(torch._foreach_norm(gradients)))
+            for parameter, master, gradient in zip(parameters, masters, gradients, strict=True):
+                parameter.grad, master.grad = None, gradient
+            optimizer.step()
+            schedule.step()
+            with torch.no_grad():
+                torch._foreach_copy_(parameters, masters)
+    unseen = patched and len(fused) < len(steps) * model.config.num_hidden_layers
+    graphed = unseen and method.cuda_graphs and scale.device == "cuda"
+    if unseen and not graphed:
+        fallbacks.append("the fused layer did not run in every step")
+    after = _evaluate(model, held_out)
+    return Trace(torch.stack(losses), torch.stack(norms), first or [], before, *after, fallbacks, graphed)
+
+
+def _build(family: str, method: Method, scale: Scale) -> Any:
+    torch.manual_seed(0)
+    with torch.device(scale.device):
+        model = AutoModelForCausalLM.from_config(config_for(family, scale), attn_implementation="eager")
+    if method.reentrant is not None:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
+    if method.lora:
+        adapters = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, adapters).to(scale.device)
+        for name, parameter in model.named_parameters():
+            # Adapters alone would learn little from a random start, so all but the adapted linears trains.
+            parameter.requires_grad_("base_layer" not in name)
+            if "lora_B" in name:  # PEFT's zeros would give A no gradient at the first step
+                torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+@contextlib.contextmanager
+def _fused_passes() -> Iterator[list[tuple[bool, bool]]]:
+    """For each backward pass of a fused layer: whether all its linears had adapters, and whether it recomputed."""
+    seen, backward = [], passes.backward
+
+    def watched(dout: Tensor, saved: Any, batch: int, call: passes.Call, *rest: Any) -> Any:
+        seen.append((all(call.settings.adapters), call.recompute))
+        return backward(dout, saved, batch, call, *rest)
+
+    with mock.patch.object(passes, "backward", watched):
+        yield seen
+
+
+def _fallbacks(model: Any, method: Method, fused: list[tuple[bool, bool]]) -> list[str]:
+    """From what the model reports, and from what its first step did, as a call can still refuse what was patched."""
+    entries = [report(model)[part] for part in ("layer", "lora")[: 1 + method.lora]]
+    found = [f"{e.part} is not fused: {'; '.join(e.notes)}" for e in entries if e.implementation != "triton"]
+    expected = [(method.lora, method.reentrant is not None)] * model.config.num_hidden_layers
+    if fused != expected:
+        found.append(f"the fused layers ran as (adapted, recomputed) = {fused}; expected {expected}")
+    return found
 
 
 def distances(trace: Trace, truth: Trace) -> dict[str, float]:
@@ -77,7 +134,7 @@ _batches = functools.cache(data.batches)
 
 @torch.no_grad()
 def _evaluate(model: Any, batch: dict[str, Tensor]) -> tuple[float, Tensor]:
-    output, targets = model(**batch, use_cache=False), batch["labels"][:, 1:]
+    output, targets = model.eval()(**batch, use_cache=False), batch["labels"][:, 1:]
     counted = targets != -100
     return output.loss.item(), F.cross_entropy(
         output.logits[:, :-1][counted].float(), targets[counted], reduction="none"

@@ -5,6 +5,8 @@ Stock in fp32 is the truth. The control, stock in bf16, shows how far rounding a
 
 from typing import Any
 
+from convergence.table import METHODS
+
 Run = dict[str, Any]
 
 # Of the control's distance. bf16 has the factor of the accuracy rule; fp32, with 16 more bits, must be far closer.
@@ -16,13 +18,15 @@ def judge(runs: list[Run]) -> list[str]:
     """Give each patched run its `shares` of the bounds and its `failures`. Returns what makes the suite fail."""
     problems = []
     for run in (run for run in runs if run["arm"] == "patched"):
-        bounds = _bounds(runs, run["family"], run["precision"])
+        bounds = _bounds(runs, run)
         run["shares"] = {name: distance / bounds[name] for name, distance in run["distances"].items()}
         run["failures"] = [
             f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1
         ]
         if not run["held_out"] < (1 - LEAST_FALL) * run["held_out_before"]:
             run["failures"].append("the loss did not fall")
+        # Apart from the failures, or a fallback would pass for a fault that was caught.
+        problems += [f"{title(run)}: {fallback}" for fallback in run["fallbacks"]]
         if run["fault"] is None:
             problems += [f"{title(run)}: {failure}" for failure in run["failures"]]
         elif not run["failures"]:
@@ -31,14 +35,18 @@ def judge(runs: list[Run]) -> list[str]:
 
 
 def title(run: Run) -> str:
-    return " ".join(
-        filter(None, (run["family"], run["layout"], run["precision"], run["fault"] and f"({run['fault']})"))
-    )
+    method, fault = run["method"] != "full" and run["method"], run["fault"] and f"({run['fault']})"
+    return " ".join(filter(None, (run["family"], run["layout"], method, run["precision"], fault)))
 
 
-def _bounds(runs: list[Run], family: str, precision: str) -> dict[str, float]:
-    # One control can be close by luck, so the family's three are pooled, and so is the single held-out number.
-    controls = [r["distances"] for r in runs if (r["family"], r["arm"], r["precision"]) == (family, "stock", "bf16")]
+def _kind(run: Run) -> tuple[str, bool]:
+    """Runs that do the same arithmetic on the same parameters. Checkpointing changes neither; LoRA changes both."""
+    return run["family"], METHODS[run["method"]].lora
+
+
+def _bounds(runs: list[Run], run: Run) -> dict[str, float]:
+    # One control can be close by luck, so those of the three layouts are pooled, and so is the single held-out number.
+    controls = [r["distances"] for r in runs if (_kind(r), r["arm"], r["precision"]) == (_kind(run), "stock", "bf16")]
     widest = {name: max(control[name] for control in controls) for name in controls[0]}
     widest["held_out_loss"] = max(widest["held_out_loss"], widest["loss_curve"])
-    return {name: ALLOWANCE[precision] * distance for name, distance in widest.items()}
+    return {name: ALLOWANCE[run["precision"]] * distance for name, distance in widest.items()}

@@ -1,17 +1,23 @@
 """The checks that judge a convergence run and a benchmark must be able to say no."""
 
+import dataclasses
 import math
 
 import pytest
 
 from benchmarks import models
-from convergence import data, table, verdict
+from convergence import data, faults, table, training, verdict
+from liger_patch import patch
+from liger_patch.hf import decoder_layer
+from tests.support import DEVICE
 
 METRICS = ("loss_curve", "held_out_loss", "first_gradients")
+ONE_STEP = dataclasses.replace(table.INTERPRETER, device=str(DEVICE), steps=1, batch=1, length=16)
 
 
-def run(arm, precision, distance, fault=None, held_out=5.0):
+def run(arm, precision, distance, fault=None, held_out=5.0, method="full", fallbacks=()):
     names = {"family": "llama", "layout": "dense", "arm": arm, "precision": precision, "fault": fault}
+    names |= {"method": method, "fallbacks": fallbacks}
     return names | {"distances": dict.fromkeys(METRICS, distance), "held_out_before": 8.0, "held_out": held_out}
 
 
@@ -25,11 +31,56 @@ def run(arm, precision, distance, fault=None, held_out=5.0):
         (run("patched", "bf16", 0.0, held_out=7.9), "did not fall"),
         (run("patched", "bf16", 0.5, fault="planted"), None),
         (run("patched", "bf16", 0.01, fault="planted"), "went unnoticed"),
+        (run("patched", "bf16", 0.0, fallbacks=["layer is not fused"]), "not fused"),
+        (run("patched", "bf16", 0.5, fault="planted", fallbacks=["layer is not fused"]), "not fused"),
     ],
 )
 def test_the_convergence_verdict(patched, complaint):
     problems = verdict.judge([run("stock", "bf16", 0.01), patched])
     assert complaint in problems[0] if complaint else not problems
+
+
+@pytest.mark.parametrize(("full", "lora"), [(0.01, 1.0), (1.0, 0.01)])
+def test_lora_and_full_training_each_have_their_own_bounds(full, lora):
+    controls = [run("stock", "bf16", full), *(run("stock", "bf16", each, method="lora") for each in (lora / 9, lora))]
+    patched = [run("patched", "bf16", 0.01, method=method) for method in ("full", "checkpointed", "lora")]
+    verdict.judge(controls + patched)
+    assert [each["shares"]["loss_curve"] for each in patched] == [0.005 / full, 0.005 / full, 0.005 / lora]
+
+
+def test_a_family_has_five_rows_and_three_controls_for_lora():
+    rows = table.rows(["llama"])
+    assert sum(not row.control_only for row in rows) == 5 and sum(row.method == "lora" for row in rows) == 3
+
+
+@pytest.mark.parametrize("name", faults.FAULTS)
+def test_each_fault_reaches_the_fused_layer(name):
+    fault = faults.FAULTS[name]
+    assert fault.row in table.rows([fault.row.family]) and not fault.row.control_only
+    truth = training.train(fault.row, "fp32", False, ONE_STEP)
+    with faults.planted(fault, ONE_STEP):
+        spoilt = training.train(fault.row, "fp32", True, ONE_STEP)
+    assert not spoilt.fallbacks and 0.01 < training.distances(spoilt, truth)["first_gradients"] < math.inf
+
+
+def test_a_fault_that_misses_its_target_is_an_error():
+    with (
+        pytest.raises(RuntimeError, match="nothing called"),
+        faults.planted(faults.FAULTS["dropped softcap"], ONE_STEP),
+    ):
+        pass
+
+
+def test_unfused_adapters_are_noticed(monkeypatch):
+    monkeypatch.setattr(training, "patch", lambda model, **_: patch(model, lora=False))
+    fallbacks = training.train(table.Row("llama", "padded", "lora"), "fp32", True, ONE_STEP).fallbacks
+    assert any("lora is not fused" in each for each in fallbacks)
+
+
+def test_a_layer_that_falls_back_only_when_called_is_noticed(monkeypatch):
+    monkeypatch.setattr(decoder_layer, "_is_plain_call", lambda *_: False)
+    fallbacks = training.train(table.Row("llama", "packed", "checkpointed"), "fp32", True, ONE_STEP).fallbacks
+    assert "the fused layers ran as" in fallbacks[0]
 
 
 def test_the_layouts_are_what_they_say():
