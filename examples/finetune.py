@@ -2,7 +2,6 @@
 
 import argparse
 import concurrent.futures
-import json
 import multiprocessing
 import resource
 import sys
@@ -16,23 +15,19 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
+
+from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive, read_records, read_text
 from liger_patch import AutoLigerModel, report
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Its architecture, written out so that --from-scratch needs no network.
+# The default model's architecture, written out so that --from-scratch needs no network.
 DEFAULT_ARCHITECTURE = {
     "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "max_position_embeddings": 8192,
 }  # fmt: skip
-ON_GPU = torch.cuda.is_available()
 
 
 def parse_arguments() -> argparse.Namespace:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
-        return int(text)
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
@@ -49,24 +44,13 @@ def parse_arguments() -> argparse.Namespace:
 def read_documents(path: Path | None) -> list[str]:
     if path is None:
         return list(dict.fromkeys(topics.values()))
-    raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}, line {raw.count(10, 0, error.start) + 1}: not UTF-8; save it as that") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [text]
+        return [read_text(path)]
     documents = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {number}: expected one JSON object a line ({error.msg})") from None
-            if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
-                raise ValueError(f'{path}, line {number}: expected an object with a string under "text"')
-            documents.append(record["text"])
+    for place, record in read_records(path):
+        if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
+            raise ValueError(f'{place}: expected an object with a string under "text"')
+        documents.append(record["text"])
     return documents
 
 
@@ -165,9 +149,7 @@ def train_apart(args: argparse.Namespace, patched: bool) -> dict[str, float]:
 def main() -> None:
     args = parse_arguments()
     try:
-        if args.output.resolve() == Path(args.model).resolve():
-            raise ValueError("--output is the folder of --model; choose another, so that the original is kept")
-        args.output.mkdir(parents=True, exist_ok=True)
+        make_output_folder(args.output, args.model)
         results = {"liger_patch": (train_apart if args.compare else train)(args, True)}
         if args.compare:
             results["stock"] = train_apart(args, False)

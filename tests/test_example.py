@@ -42,7 +42,7 @@ def test_it_trains_as_stock_does_and_saves_what_stock_loads(tmp_path, pytestconf
     options = f"--model {tmp_path}/config --data {tmp_path}/text.txt --output {tmp_path}/out --learning-rate 0.01"
     options += " --from-scratch --compare --steps 6 --batch-size 2 --length 16"
     root, environment = pytestconfig.rootpath, os.environ | {"HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "examples.finetune", *options.split()]
+    command = [sys.executable, "examples/finetune.py", *options.split()]
     run = subprocess.run(command, capture_output=True, text=True, cwd=root, env=environment)
     assert run.returncode == 0, run.stderr
     assert "triton attention" in run.stdout
