@@ -7,7 +7,7 @@ import torch
 
 from liger_patch import ops
 from liger_patch.hf.layout import Layout
-from liger_patch.kernels import launcher
+from liger_patch.kernels import few_rows, launcher
 from liger_patch.ops._decoder_layer import decoder_layer
 from liger_patch.ops._layer_passes import Call
 from liger_patch.reference.layer import Adapter, Positions
@@ -93,6 +93,23 @@ def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
         usage = targets.usage(kernel)
         assert usage.spilled_bytes == 0 or kernel.name == "attention_dkv", kernel.name  # with ranges, at this head size
         assert usage.wide_loads or kernel.name == "attention_query_tiles", kernel.name
+
+
+@pytest.mark.parametrize("target", [target for target in targets.TARGETS if target.startswith("sm")])
+def test_the_linears_of_a_decoding_step_fit(target):
+    def linear(rows, widths, dtype=BF16, activation=None, bias=False):
+        weights = [torch.empty(width, 1152, dtype=dtype) for width in widths]
+        biases = [weight.new_empty(len(weight)) if bias else None for weight in weights]
+        few_rows.linear(torch.empty(rows, 1152, dtype=BF16), weights, biases, activation)
+
+    with compiling(target) as kernels:
+        for rows in (1, 16):
+            linear(rows, (1024, 256, 256), bias=True)
+        linear(32, (16384, 16384), activation="silu")
+        linear(32, (1024,), FP32)
+    assert len(kernels) == 3
+    for kernel in kernels if target == "sm_90" else ():
+        assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 
 
 @each_target

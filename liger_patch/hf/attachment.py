@@ -77,9 +77,12 @@ def reaches_class_forward(module: nn.Module) -> bool:
 
 def is_bare(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
-    return not (
-        "forward" in module.__dict__
-        or (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
+    return not ("forward" in module.__dict__ or is_hooked(module))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

@@ -2,25 +2,22 @@
 
 import functools
 import inspect
-import weakref
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, masks, padding_free, survey
+from liger_patch.hf import decoder_layer, kept, masks, padding_free, survey
 from liger_patch.hf.attachment import reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.rebinding import callees, rebind
 from liger_patch.hf.survey import Survey
 from liger_patch.log import warn_once
+from liger_patch.ops import _capture
 from liger_patch.ops import _layer_graphs as graphs
 from liger_patch.ops._dispatch import autocast_dtype
-
-# Not on the module, where `deepcopy` and `pickle` would find them.
-_replayers: weakref.WeakKeyDictionary[nn.Module, graphs.Replayer] = weakref.WeakKeyDictionary()
 
 
 def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: bool = True) -> dict[str, Any]:
@@ -34,6 +31,8 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         surveyed = kwargs.pop(survey.KEYWORD, None)
         call = dict(zip(parameters, args, strict=False)) | kwargs
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            kept.release(self, training=False)
         if reason := _obstacle(self, call):
             warn_once(f"attention is left alone: {reason}")
             return stock.forward(self, *args, **kwargs)
@@ -42,20 +41,13 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
         return _run(self, compact, call, surveyed, drops_padding, cuda_graphs)
 
     def train(self: Any, mode: bool = True) -> Any:
-        if not mode:
-            release(self)
+        kept.release(self, training=not mode, generation=mode)
         return stock.train(self, mode)
 
     return {"forward": forward, "train": train, "_liger_drops_padding": drops_padding}
 
 
 masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where models pickled by 0.1.0 look for it
-
-
-def release(decoder: nn.Module) -> None:
-    """Give back the memory of its graphs."""
-    if replayer := _replayers.get(decoder):
-        replayer.release()
 
 
 def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
@@ -177,7 +169,9 @@ def _restored(decoder: Any, layout: Layout, output: Any) -> Any:
 def _stack(decoder: Any, call: dict[str, Any], cuda_graphs: bool) -> "decoder_layer.Stack | None":
     """A collector for the layers' calls, if they are worth running together and nothing looks between them."""
     x, checking = call["inputs_embeds"], registry.wants_references()
-    if not (checking or (cuda_graphs and decoder.training and torch.is_grad_enabled() and graphs.available(x.device))):
+    if not (
+        checking or (cuda_graphs and decoder.training and torch.is_grad_enabled() and _capture.available(x.device))
+    ):
         return None
     layers = list(decoder.layers)[: decoder.config.num_hidden_layers]
     if (
@@ -188,7 +182,7 @@ def _stack(decoder: Any, call: dict[str, Any], cuda_graphs: bool) -> "decoder_la
         return None
     if checking:
         return decoder_layer.Stack(len(layers), graphs.one_by_one)
-    config, replayer = decoder.config, _replayers.setdefault(decoder, graphs.Replayer())
+    config, replayer = decoder.config, kept.replayers.setdefault(decoder, graphs.Replayer())
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * layers[0].self_attn.head_dim
     weights = config.hidden_size * (heads + 3 * config.intermediate_size)
     return (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
 from liger_patch.hf import keyless, layers, lora, masks
@@ -14,12 +15,14 @@ from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
 from liger_patch.log import warn_once
 from liger_patch.ops import _decoder_layer as fused
 from liger_patch.ops._dispatch import autocast_dtype
+from liger_patch.ops._inference import layer_on_cache
 from liger_patch.ops._layer_graphs import one_by_one
 from liger_patch.ops._layer_passes import Call
 from liger_patch.reference.layer import Positions, Settings
 
 STACK, _CHECKPOINT = "liger_stack", "liger_checkpoint"  # keywords of a layer's call
 _CHECKPOINTER = "_gradient_checkpointing_func"
+_PLAIN_CACHES = (DynamicCache, StaticCache)
 _LINEARS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
 
@@ -52,6 +55,8 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
         x, stack, checkpointer = hidden_states, keywords.pop(STACK, None), keywords.pop(_CHECKPOINT, None)
         # torch.compile does its own fusing, from the single ops.
         if not torch.compiler.is_compiling() and not args and (call := _call(self, x, keywords, bool(checkpointer))):
+            if (cache := _cache_of(keywords)) is not None:
+                return layer_on_cache(x, call, lambda k, v: cache.update(k, v, self.self_attn.layer_idx))
             return stack.add(x, call) if stack and stack.layers else fused.decoder_layer(x, call)
         x = stack.abandon(x) if stack else x
         if checkpointer:
@@ -136,13 +141,17 @@ def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> C
     return Call(positions, *found, dtype, recompute)
 
 
+def _cache_of(call: dict[str, Any]) -> Any:
+    return next((call[name] for name in masks.CACHE_NAMES if call.get(name) is not None), None)
+
+
 def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
     attention, mask, blind = layer._modules["self_attn"], call.get("attention_mask"), call.get(keyless.KEYWORD)
     cos, sin = call.get("position_embeddings") or (None, None)
     return (
         mask is not None
         and masks.is_compact(mask)
-        and all(call.get(name) is None for name in masks.CACHE_NAMES)
+        and ((cache := _cache_of(call)) is None or (type(cache) in _PLAIN_CACHES and not torch.is_grad_enabled()))
         and type(x) is type(cos) is type(sin) is Tensor
         and not (cos.requires_grad or sin.requires_grad)
         and x.device == cos.device == sin.device == mask.device

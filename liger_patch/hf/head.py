@@ -12,7 +12,7 @@ from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
-from liger_patch.hf import decoder, keyless, masks, survey
+from liger_patch.hf import decoder, generation, keyless, masks, survey
 from liger_patch.hf.attachment import is_attached, linear_obstacle
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
@@ -46,7 +46,7 @@ def causal_lm_members(stock: Any) -> dict[str, Any]:
     # accelerate undoes its wrapper by following `__wrapped__`, and must stop here.
     del forward.__wrapped__
     vars(forward).update(__signature__=inspect.signature(stock.forward), _liger_reads_options=True)
-    return {"forward": forward, "create_masks_for_generate": create_masks_for_generate}
+    return {"forward": forward, "create_masks_for_generate": create_masks_for_generate} | generation.members(stock)
 
 
 def loss_obstacle(model: Any) -> str | None:

@@ -25,6 +25,10 @@ class Layout:
     def has_holes(self) -> bool:
         return self.real is not None and bool(((np.diff(self.real.astype(np.int8), prepend=0) == 1).sum(1) > 1).any())
 
+    def counts(self) -> Tensor:
+        """How many real tokens each row has."""
+        return upload(self.before[:, -1], self.device)
+
     def keyless(self, window: int | None) -> Any:
         """The positions that see no key."""
         lo, hi = self._ranges(window)

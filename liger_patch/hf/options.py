@@ -22,6 +22,7 @@ class Options:
     padding_free: bool | str = True
     lora: bool = True
     cuda_graphs: bool = True
+    fast_generate: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:

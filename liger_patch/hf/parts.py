@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from liger_patch.hf import decoder, decoder_layer, head, layers
+from liger_patch.hf import decoder, decoder_layer, head, kept, layers
 from liger_patch.hf.attachment import attach, detach, obstacle
 from liger_patch.hf.attention import attention_members
 from liger_patch.hf.families import Family
@@ -85,6 +85,8 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
         attach(module, (decoder.decoder_members, drops_padding, options.cuda_graphs))
     if taking("loss") or (attention and hasattr(model, "lm_head")):
         attach(model, (head.causal_lm_members,))
+        if options.fast_generate and taking("layer"):
+            model._liger_generates = "graphs" if options.cuda_graphs else "launches"
     if taking("loss"):
         model._liger_loss = "linear_cross_entropy" if options.fused_linear_cross_entropy else "cross_entropy"
 
@@ -92,6 +94,6 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
 def remove(model: nn.Module) -> None:
     for module in model.modules():
         detach(module)
-        decoder.release(module)
-        for name in ("_liger_loss", "_liger_needs_padding"):
+        kept.release(module)
+        for name in ("_liger_loss", "_liger_generates", "_liger_needs_padding"):
             vars(module).pop(name, None)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, head, layers, lora, masks, padding_free, patcher
+from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, patcher
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
@@ -56,7 +56,13 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     placements = patcher.plan(model, family, record.options)
     entries = {part: _entry(model, family, record.options, title, part, placements.get(part)) for part in PARTS}
     adapted = sum(map(lora.is_lora, model.modules()))
-    return [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
+    found = [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
+    if "_liger_generates" in vars(model) and entries["layer"].modules:
+        reason, implementation = generation.obstacle(model), entries["layer"].implementation
+        runs = (0, None, None) if reason else (1, "decoding step", implementation)
+        loop = "in our loop" if implementation == "triton" else "in transformers' loop"
+        found.append(Entry(title, "generate", *runs, (reason or loop,)))
+    return found
 
 
 def _entry(model: Any, family: Family, options: Options, title: str, part: str, placement: Placement | None) -> Entry:
@@ -69,7 +75,11 @@ def _entry(model: Any, family: Family, options: Options, title: str, part: str, 
         return Entry(title, part, 0, None, None, tuple(notes or ["the model has none"]))
     if part == "layer":
         fused = on_kernels(model.device, model.dtype)
-        notes.append("in calls without a cache" if fused else "op by op, as the parts above are not all Triton's")
+        notes.append(
+            "in calls without a cache or without gradients"
+            if fused
+            else "op by op, as the parts above are not all Triton's"
+        )
         return Entry(title, part, len(running), "decoder layer", "triton" if fused else "torch", tuple(notes))
     op, traits, remarks = _call(model, part, running[0], options)
     choice = registry.explain(op, model.device, model.dtype, traits)

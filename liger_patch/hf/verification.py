@@ -119,4 +119,7 @@ def _results(model: Any) -> list[Tensor]:
     loss = outputs[0].loss + outputs[1].loss + outputs[2].loss
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     logits = [output.logits.detach().clone() for output in outputs]
-    return [loss.detach(), logits[0], logits[1], logits[2][real], *gradients]
+    with torch.no_grad():
+        cache = model(input_ids=tokens[:, :5], use_cache=True)[1]
+        continued = model(tokens[:, 5:], None, None, cache).logits
+    return [loss.detach(), logits[0], logits[1], logits[2][real], continued, *gradients]

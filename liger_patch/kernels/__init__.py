@@ -7,6 +7,7 @@ if HAS_TRITON:
         attention,
         cross_entropy,
         dropout,
+        few_rows,
         glu,
         glu_product,
         head_rope,
@@ -20,6 +21,6 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "dropout", "glu", "glu_product", "head_rope", "residual", "rms_norm", "rope",
-        "serving_rope", "softmax", "softplus", "sparsemax",
+        "attention", "cross_entropy", "dropout", "few_rows", "glu", "glu_product", "head_rope", "residual", "rms_norm",
+        "rope", "serving_rope", "softmax", "softplus", "sparsemax",
     ]

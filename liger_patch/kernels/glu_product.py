@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_cuda
 
 from liger_patch import hardware
 from liger_patch.kernels.glu import activate
 from liger_patch.kernels.launcher import cdiv, launch
+from liger_patch.kernels.math import prefetch
 from liger_patch.kernels.rows import Descriptor
 
 LONGEST_PRODUCT = 2304
@@ -47,10 +47,9 @@ def glu_product_backward(
     within, down = tl.program_id(0) - first * across, tl.minimum(tl.cdiv(count, ROWS) - first, 16)
     row, column = (first + within % down) * ROWS, within // down * COLUMNS
     rows = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    if PREFETCH and is_cuda():
+    if PREFETCH:
         line = tl.arange(0, COLUMNS // 32)[None, :]
-        ahead = gate_up + tl.minimum(rows, count - 1) * 2 * width + column + line % 2 * width + line // 2 * 64
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ahead], tl.int32, False, 1)
+        prefetch(gate_up + tl.minimum(rows, count - 1) * 2 * width + column + line % 2 * width + line // 2 * 64)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for depth in range(0, hidden, DEPTH):
         total = tl.dot(dy.load([row, depth]), weight.load([depth, column]), total)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch.kernels.column_sums import sum_rows
-from liger_patch.kernels.launcher import cdiv, launch, power_of_two, strided
-from liger_patch.kernels.math import let_next_kernel_start
+from liger_patch.kernels.launcher import cdiv, launch, overlapping, power_of_two, strided
+from liger_patch.kernels.math import let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.rms_norm import NormSettings
 from liger_patch.kernels.rope import load_pairs, store_pairs
 from liger_patch.kernels.tiles import row_tile, walk
@@ -42,16 +42,20 @@ def _rows(
     return token.to(tl.int64), head, inside, cos1, cos2, sin1, sin2
 
 
-@triton.jit(do_not_specialize=["tokens", "period"])
+@triton.jit(do_not_specialize=["tokens", "period", "batch", "slots"], do_not_specialize_on_alignment=["counts"])
 def head_rope_forward(
     out: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_gain: tl.tuple, k_gain: tl.tuple,
-    tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr,
-    OUT_WIDTH: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    cache: tl.tensor, counts: tl.tensor, tokens: tl.tensor, period: tl.tensor, batch: tl.tensor, slots: tl.tensor,
+    eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, OUT_WIDTH: tl.constexpr, Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
+    let_next_kernel_start()
+    HEADS: tl.constexpr = Q_HEADS + KV_HEADS * (1 if cache is None else 2)
     token, head, inside, cos1, cos2, sin1, sin2 = _rows(
-        tl.program_id(0), cos, sin, tokens, period, Q_HEADS + KV_HEADS, SIZE, ROWS, PAIRS)
-    first, second = load_pairs(qkv + (token * (Q_HEADS + 2 * KV_HEADS) + head) * SIZE, 1, inside, SIZE, PAIRS, False)
+        tl.program_id(0), cos, sin, tokens, period, HEADS, SIZE, ROWS, PAIRS)
+    given1, given2 = load_pairs(qkv + (token * (Q_HEADS + 2 * KV_HEADS) + head) * SIZE, 1, inside, SIZE, PAIRS, False)
+    first, second = given1, given2
     if q_gain is not None:
         first, second, _ = _unit(first, second, inside, eps, SIZE)
         if CAST_FIRST:
@@ -59,8 +63,16 @@ def head_rope_forward(
         q1, q2 = _gain(q_gain, offset, SIZE, PAIRS)
         k1, k2 = _gain(k_gain, offset, SIZE, PAIRS)
         first, second = first * tl.where(head < Q_HEADS, q1, k1), second * tl.where(head < Q_HEADS, q2, k2)
-    store_pairs(out + token * OUT_WIDTH + head * SIZE, 1, inside, first * cos1 - second * sin1,
-                second * cos2 + first * sin2, SIZE, PAIRS, False)
+    first, second, turns = first * cos1 - second * sin1, second * cos2 + first * sin2, head < Q_HEADS + KV_HEADS
+    store_pairs(out + token * OUT_WIDTH + head * SIZE, 1, inside & turns, first, second, SIZE, PAIRS, False)
+    if cache is not None:
+        length = tokens // batch
+        sequence, later = token.to(tl.int32) // length, length - token.to(tl.int32) % length
+        rank = tl.load(counts + sequence, inside, other=0).to(tl.int32) - later  # negative for padding
+        row = (tl.where(turns, 0, batch) + sequence).to(tl.int64) * KV_HEADS + (head - Q_HEADS) % KV_HEADS
+        store_pairs(cache + (row * slots + rank % slots) * SIZE, 1,
+                    inside & (head >= Q_HEADS) & (rank >= 0) & (later <= slots),
+                    tl.where(turns, first, given1), tl.where(turns, second, given2), SIZE, PAIRS, False)
 
 
 @triton.jit(do_not_specialize=["tokens", "period"])
@@ -101,18 +113,20 @@ def head_rope_backward(
 
 
 def forward(
-    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int
+    out: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int,
+    cache: Tensor | None = None, counts: Tensor | None = None,
 ) -> Tensor:
-    """A matrix that starts with the finished q and k: `qkv` itself, unless the norms' gradient will need it as it is.
+    """Write the finished q and k to the first columns of `out`, which may be `qkv` itself.
 
-    `cos` and `sin` are contiguous, and repeat if they have fewer rows than there are tokens.
+    `cos` and `sin` are contiguous, and repeat if they have fewer rows than there are tokens. k and v also go to a
+    `cache` `[2,B,H,slots,D]`, each sequence's n-th token to slot `n % slots`, where `counts` includes those given.
     """
     tokens, size, device = qkv.shape[0], cos.shape[-1], qkv.device
-    out = qkv.new_empty(tokens, (heads + kv_heads) * size) if gains else qkv
-    tile = row_tile("rope", size // 2, device)
-    launch(head_rope_forward, cdiv(tokens * (heads + kv_heads), tile.rows), device, out, qkv, cos, sin,
-           *map(strided, gains or (None, None)), tokens, cos.numel() // size, *norm,
-           out.shape[1], heads, kv_heads, size, tile.rows, power_of_two(size // 2), num_warps=tile.warps)
+    tile, rows = row_tile("rope", size // 2, device), tokens * (heads + kv_heads * (1 if cache is None else 2))
+    launch(head_rope_forward, cdiv(rows, tile.rows), device, out, qkv, cos, sin, *map(strided, gains or (None, None)),
+           cache, counts, tokens, cos.numel() // size, *((1, 1) if cache is None else cache.shape[1:4:2]), *norm,
+           out.shape[1], heads, kv_heads, size, tile.rows, power_of_two(size // 2), num_warps=tile.warps,
+           **overlapping(device))
     return out
 
 

@@ -26,6 +26,13 @@ def let_next_kernel_start() -> None:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start fetching the 128-byte lines at `pointers` into the L2 cache. NVIDIA only."""
+    if is_cuda():
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
     """One PTX instruction on fp32 values. NVIDIA only."""
     return tl.inline_asm_elementwise(INSTRUCTION + " $0, $1;", "=f,f", [x], tl.float32, True, 1)

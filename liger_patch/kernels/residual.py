@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_patch.kernels.launcher import cdiv, launch, strided
+from liger_patch.kernels.launcher import cdiv, launch, overlapping, strided
+from liger_patch.kernels.math import let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.rms_norm import NormSettings, normalised
 from liger_patch.kernels.tiles import row_tile
 
@@ -15,6 +16,8 @@ def residual_add(
     count: tl.tensor, width: tl.tensor, update_eps: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
+    let_next_kernel_start()
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     inside, places = (rows < count)[:, None] & (columns < width)[None, :], rows[:, None] * width + columns[None, :]
     stream, values = tl.load(x + places, inside, other=0), tl.load(update + places, inside, other=0)
@@ -35,4 +38,4 @@ def add(
     count, width = x.shape
     tile = row_tile("rms_norm", width, x.device)
     launch(residual_add, cdiv(count, tile.rows), x.device, total, normed, x, update, strided(update_gain),
-           strided(gain), count, width, update_eps, *norm, **tile.options)
+           strided(gain), count, width, update_eps, *norm, **tile.options, **overlapping(x.device))

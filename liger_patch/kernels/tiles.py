@@ -62,6 +62,20 @@ def walk(tile: RowTile, tiles: int, bytes_per_element: int, device: torch.device
     return min(tiles, gpu.processors * max(1, 16 // tile.warps)), stages  # 16 warps a processor keep the memory busy
 
 
+FEW_ROWS = {"columns": 16, "wide_columns": 32, "bytes": 256, "warps": 4, "stages": 4, "ahead": 16}
+
+
+def few_rows_tile(rows: int, width: int, bytes_per_step: int, device: torch.device) -> dict[str, int]:
+    """`bytes_per_step` is what one output column reads for one step along the inner dimension."""
+    gpu, rule = hardware.of(device), FEW_ROWS
+    columns = rule["wide_columns"] if width >= 2 * rule["wide_columns"] * gpu.processors else rule["columns"]
+    rows, depth = max(16, power_of_two(rows)), max(16, rule["bytes"] // bytes_per_step * 16 // columns)
+    stage = rule["warps"] * depth * (2 * rows + bytes_per_step * columns)
+    stages = max(1, min(rule["stages"], gpu.shared_memory // stage))
+    sizes = {"ROWS": rows, "COLUMNS": 128 if gpu.vendor == "cpu" else columns, "DEPTH": depth, "WARPS": rule["warps"]}
+    return sizes | {"AHEAD": rule["ahead"], "num_warps": rule["warps"], "num_stages": stages}
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int

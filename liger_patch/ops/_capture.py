@@ -2,10 +2,44 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from liger_patch.ops._layer_passes import Call
+
+
+def available(device: torch.device) -> bool:
+    """Whether a replay would do all that the same launches do: nothing else is recording or watching them."""
+    return (
+        device.type == "cuda"
+        and not torch.version.hip
+        and device.index == torch.cuda.current_device()
+        and not torch.cuda.is_current_stream_capturing()
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def bucket(tokens: int, least_step: int = 128) -> int:
+    """Four sizes to an octave, so that at most a fifth of a large one is filling."""
+    step = max(least_step, 1 << max(tokens.bit_length() - 3, 0))
+    return -(-tokens // step) * step
+
+
+def fingerprint(x: Tensor | None) -> Any:
+    return None if x is None else (x.data_ptr(), x.requires_grad, x.dtype, x.shape, x.stride())
+
+
+def signature(x: Tensor, calls: Sequence[Call]) -> Any:
+    """All that a graph of these layers has built in, apart from the number of tokens."""
+    matmul = torch.backends.cuda.matmul
+    reductions = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
+    settings = [(call.positions.cos.dtype, call.positions.sin.dtype, *call[2:]) for call in calls]
+    parameters = [fingerprint(each) for call in calls for each in call.parameters]
+    return x.dtype, x.device, x.requires_grad, matmul.fp32_precision, reductions, settings, parameters
 
 
 def new_pool() -> Any:
@@ -17,7 +51,11 @@ def new_pool() -> Any:
 def capture(function: Callable[[], None], pool: Any) -> Callable[[], None]:
     """Record the launches of `function`, without running them. Returns a function that runs them."""
     stream, _ = _side_stream(torch.cuda.current_device())
-    return _captured(function, stream, pool).replay
+    torch.clear_autocast_cache()  # a cast weight from outside the graph would be stale at a replay, or freed
+    try:
+        return _captured(function, stream, pool).replay
+    finally:
+        torch.clear_autocast_cache()
 
 
 def _captured(function: Callable[[], Any], stream: Any, pool: Any) -> Any:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from liger_patch.log import warn_once
+from liger_patch.ops import _capture
 from liger_patch.ops import _layer_passes as passes
-from liger_patch.ops._capture import capture, new_pool
 from liger_patch.ops._decoder_layer import decoder_layer
 from liger_patch.ops._dispatch import first_order_only
 from liger_patch.ops._layer_passes import Call
@@ -27,24 +27,6 @@ from liger_patch.reference.layer import Positions
 MOST_WORK = 1e11
 MOST_GRADIENT_BYTES = 2**29  # the graphs keep a second copy of these
 MOST_RESTARTS = 4
-
-
-def bucket(tokens: int) -> int:
-    """Four sizes to an octave, so at most a fifth of the rows is filling."""
-    step = max(128, 1 << max(tokens.bit_length() - 3, 0))
-    return -(-tokens // step) * step
-
-
-def available(device: torch.device) -> bool:
-    """Whether a replay would do all that the same launches do: nothing else is recording or watching them."""
-    return (
-        device.type == "cuda"
-        and not torch.version.hip
-        and device.index == torch.cuda.current_device()
-        and not torch.cuda.is_current_stream_capturing()
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        and not torch._C._len_torch_dispatch_stack()
-    )
 
 
 def one_by_one(x: Tensor, calls: Sequence[Call]) -> Tensor:
@@ -77,7 +59,7 @@ class Replayer:
             return one_by_one(x, calls)
         places: dict[tuple[int, ...], int] = {}
         kinds = [places.setdefault(tuple(map(_identity, call.positions)), len(places)) for call in calls]
-        signature, size = _signature(x, calls, kinds), bucket(x.shape[0] * x.shape[1])
+        signature, size = (_capture.signature(x, calls), kinds), _capture.bucket(x.shape[0] * x.shape[1])
         with self.lock:
             busy = self.graphs is not None and self.graphs.claim() is not None
             if not busy and signature == self.signature:
@@ -105,30 +87,13 @@ def _identity(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def _signature(x: Tensor, calls: Sequence[Call], kinds: list[int]) -> Any:
-    """All that a graph has built in."""
-    parameters = [
-        None if each is None else (each.data_ptr(), each.requires_grad, each.dtype, each.shape, each.stride())
-        for call in calls
-        for each in call.parameters
-    ]
-    matmul = torch.backends.cuda.matmul
-    modes = (
-        matmul.fp32_precision,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_reduced_precision_reduction,
-    )
-    rest = [(call.positions.cos.dtype, call.positions.sin.dtype, *call[2:]) for call in calls]
-    return x.dtype, x.device, x.requires_grad, modes, kinds, rest, parameters
-
-
 class _Graphs:
     """The graphs of every size up to `capacity`, and the buffers through which they are fed and read."""
 
     def __init__(
         self, x: Tensor, calls: Sequence[Call], kinds: list[int], trained: list[Tensor], capacity: int
     ) -> None:
-        self.capacity, self.pool = capacity, new_pool()
+        self.capacity, self.pool = capacity, _capture.new_pool()
         self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
         self.x = x.new_empty(capacity, x.shape[2])
         self.stream = torch.empty_like(self.x)  # in turn the output, its gradient and the input's gradient
@@ -171,7 +136,7 @@ class _Graphs:
             stream.copy_(upstream)
 
         with torch.no_grad():
-            self.replays[size] = capture(forward, self.pool), capture(backward, self.pool)
+            self.replays[size] = _capture.capture(forward, self.pool), _capture.capture(backward, self.pool)
 
     def load(self, x: Tensor, calls: Sequence[Call], kinds: list[int], size: int) -> None:
         batch, length, _ = x.shape
@@ -208,7 +173,7 @@ class _Replayed(torch.autograd.Function):
         ticket, claim = torch.empty(0), _Claim(graphs)
         vars(ticket)["claim"], graphs.claim = claim, weakref.ref(claim)
         ctx.save_for_backward(ticket, *parameters)
-        ctx.size, ctx.addresses = bucket(tokens), list(map(Tensor.data_ptr, parameters))
+        ctx.size, ctx.addresses = _capture.bucket(tokens), list(map(Tensor.data_ptr, parameters))
         graphs.load(x, calls, kinds, ctx.size)
         graphs.replays[ctx.size][0]()
         return graphs.stream[:tokens].view(x.shape).clone()

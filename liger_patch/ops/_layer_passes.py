@@ -4,6 +4,7 @@ Activations are `[tokens, width]` matrices. The normalised inputs and the gated 
 kernels that read their sources write them again, which spares a third of a layer's memory.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from liger_patch.reference.layer import (
     GATE_UP,
     OF_K,
     OF_Q,
+    Norm,
     Positions,
     Settings,
 )
@@ -49,8 +51,7 @@ class Activations(NamedTuple):
 
 def forward(x: Tensor, batch: int, call: Call) -> tuple[list[Any], Callable[[Tensor], None]]:
     """What `backward` needs, and a function that does the rest and writes the output into its argument."""
-    drops = any(adapter and adapter.dropout for adapter in call.settings.adapters)
-    seed = torch.randint(2**62, (1,), device=x.device) if drops else None
+    seed = dropout_seed(call, x.device)
     layer = _Layer(x, batch, call, seed, [None] * 4)
     kept, product = layer.activations()
     assert product is not None
@@ -76,14 +77,36 @@ def backward(
     return layer.attention_backward(gradients, needs, dmiddle, kept, needs_input), gradients
 
 
+def dropout_seed(call: Call, device: torch.device) -> Tensor | None:
+    drops = any(adapter and adapter.dropout for adapter in call.settings.adapters)
+    return torch.randint(2**62, (1,), device=device) if drops else None
+
+
+def rotation_of(call: Call) -> tuple[Tensor, Tensor, Any, Norm, int, int]:
+    """The arguments that both passes of `kernels.head_rope` share."""
+    (cos, sin, _), parameters, settings = call[:3]
+    gains = None if parameters[OF_Q] is None else (parameters[OF_Q], parameters[OF_K])
+    heads, kv_heads = parameters[0].shape[0] // settings.head_size, parameters[4].shape[0] // settings.head_size
+    return cos, sin, gains, settings.norm(OF_Q if gains else BEFORE_MLP), heads, kv_heads
+
+
+def heads_of(call: Call, batch: int, qk: Tensor, qkv: Tensor) -> list[Tensor]:
+    """q, k and v as `[B,H,S,D]` views: the first two of `qk`, the third of `qkv`."""
+    size, length, views, start = call.settings.head_size, qkv.shape[0] // batch, [], 0
+    for matrix, weight in zip((qk, qk, qkv), call.parameters[:12:4], strict=True):
+        row, width = matrix.shape[1], weight.shape[0]
+        strides, offset = (length * row, size, row, 1), matrix.storage_offset() + start
+        views.append(matrix.as_strided((batch, width // size, length, size), strides, offset))
+        start += width
+    return views
+
+
 class _Layer:
     def __init__(self, x: Tensor, batch: int, call: Call, seed: Tensor | None, lows: list[Any]) -> None:
-        self.x, self.batch, self.lows = x, batch, lows
-        (self.cos, self.sin, self.ranges), self.parameters, self.settings, self.dtype, self.recompute = call
+        self.x, self.lows, self.rotation = x, lows, rotation_of(call)
+        self._heads = functools.partial(heads_of, call, batch)
+        (_, _, self.ranges), self.parameters, self.settings, self.dtype, self.recompute = call
         self.qkv, self.out, self.gate_up, self.down = projections(self.parameters, self.settings, self.dtype, seed)
-        heads, kv_heads, _ = (width // self.settings.head_size for width in self.qkv.widths)
-        gains = None if self.parameters[OF_Q] is None else (self.parameters[OF_Q], self.parameters[OF_K])
-        self.rotation = (self.cos, self.sin, gains, self.settings.norm(OF_Q if gains else BEFORE_MLP), heads, kv_heads)
         self.masking = (self.ranges, None, self.settings.scale, self.ranges is None, None, self.settings.softcap)
 
     def activations(self, again: bool = False) -> tuple[Activations, Tensor | None]:
@@ -95,7 +118,9 @@ class _Layer:
             return group.forward(rows, self.lows[index])
 
         qkv = project(0, self.qkv, self._normed(self.x, BEFORE_ATTENTION))
-        qk = kernels.head_rope.forward(qkv, *self.rotation)
+        # The gradient of a norm needs q and k as they were.
+        qk = qkv if self.parameters[OF_Q] is None else qkv.new_empty(qkv.shape[0], sum(self.qkv.widths[:2]))
+        kernels.head_rope.forward(qk, qkv, *self.rotation)
         heads, lse = kernels.attention.forward(*self._heads(qk, qkv), None, *self.masking)
         attended = project(1, self.out, self._rows(heads))
         middle, normed = torch.empty_like(self.x), torch.empty_like(attended)
@@ -178,15 +203,6 @@ class _Layer:
     def _normed(self, x: Tensor, place: int) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
         return kernels.rms_norm.forward_into(out, x, self.parameters[place], self.settings.norm(place))
-
-    def _heads(self, qk: Tensor, qkv: Tensor) -> list[Tensor]:
-        """q, k and v as `[B,H,S,D]` views: the first two of `qk`, the third of `qkv`."""
-        size, length, views, start = self.settings.head_size, qkv.shape[0] // self.batch, [], 0
-        for matrix, width in zip((qk, qk, qkv), self.qkv.widths, strict=True):
-            row, shape = matrix.shape[1], (self.batch, width // size, length, size)
-            views.append(matrix.as_strided(shape, (length * row, size, row, 1), matrix.storage_offset() + start))
-            start += width
-        return views
 
     def _rows(self, heads: Tensor) -> Tensor:
         width = self.qkv.widths[0]

@@ -56,7 +56,9 @@ def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: An
     return (y + F.linear(F.linear(F.dropout(x.to(a.dtype), adapter.dropout), a), b) * adapter.scale).to(y.dtype)
 
 
-def decoder_layer(x: Tensor, positions: Positions, parameters: Sequence[Any], settings: Settings) -> Tensor:
+def decoder_layer(
+    x: Tensor, positions: Positions, parameters: Sequence[Any], settings: Settings, update_cache: Any = None
+) -> Tensor:
     def normed(y: Tensor, place: int) -> Tensor:
         return y if parameters[place] is None else rms_norm(y, parameters[place], *settings.norm(place))
 
@@ -67,6 +69,7 @@ def decoder_layer(x: Tensor, positions: Positions, parameters: Sequence[Any], se
         y.unflatten(2, (-1, settings.head_size)).transpose(1, 2) for y in projected(normed(x, BEFORE_ATTENTION), QKV)
     )
     q, k = rope(normed(q, OF_Q), normed(k, OF_K), positions.cos, positions.sin)
+    k, v = (k, v) if update_cache is None else update_cache(k, v)
     ranges = positions.ranges
     heads = attention(
         q.to(v.dtype), k.to(v.dtype), v, settings.scale, ranges is None, None, settings.softcap, None, ranges

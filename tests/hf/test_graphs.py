@@ -9,27 +9,10 @@ import pytest
 import torch
 
 from liger_patch import patch, unpatch
-from liger_patch.hf import decoder
+from liger_patch.hf import kept
+from liger_patch.ops import _capture
 from liger_patch.ops import _layer_graphs as graphs
 from tests.hf.models import assert_as_stock, assert_same, batch, each_family, gradients, padded, tiny, with_lora
-from tests.support import ON_GPU
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The name of each graph that has been replayed."""
-    names, capture = [], graphs.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
-
-    def counted(function, pool):
-        name, replay = function.__name__, capture(function, pool)
-        return lambda: (names.append(name), replay())
-
-    monkeypatch.setattr(graphs, "capture", counted)
-    if not ON_GPU:
-        monkeypatch.setattr(graphs, "available", lambda device: True)
-        monkeypatch.setattr(graphs, "new_pool", lambda: None)
-        monkeypatch.setattr(graphs, "bucket", lambda tokens: -(-tokens // 16) * 16)  # spares the interpreter
-    return names
 
 
 def warmed(stock, **options):
@@ -39,7 +22,7 @@ def warmed(stock, **options):
 
 
 def held(model):
-    return decoder._replayers[model.get_decoder()].graphs
+    return kept.replayers[model.get_decoder()].graphs
 
 
 @each_family
@@ -172,6 +155,6 @@ def test_switched_off(replays):
 
 
 def test_few_sizes_serve_all_lengths():
-    sizes = {tokens: graphs.bucket(tokens) for tokens in range(1, 8193)}
+    sizes = {tokens: _capture.bucket(tokens) for tokens in range(1, 8193)}
     assert len(set(sizes.values())) == 20
     assert all(tokens <= size < max(tokens + 128, 1.25 * tokens) for tokens, size in sizes.items())

@@ -95,14 +95,17 @@ def test_a_base_model_and_a_classifier(launched):
     assert_as_stock(tiny(auto=AutoModelForSequenceClassification), {"input_ids": tokens, "labels": tokens[:, 0] % 2})
 
 
-@each_family
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("layout", ["dense", "left padded"])
-def test_generation(family, cache, layout, launched):
+def test_transformers_own_loop(family, cache, layout, launched):
     inputs = {name: value for name, value in batch(layout).items() if name in ("input_ids", "attention_mask")}
     options = {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
     options |= {"output_logits": True, "return_dict_in_generate": True}
-    ours, stock = (model.generate(**inputs, **options) for model in (patch(tiny(family, "sdpa")), tiny(family)))
+    ours, stock = (
+        model.generate(**inputs, **options)
+        for model in (patch(tiny(family, "sdpa"), fast_generate=False), tiny(family))
+    )
     assert torch.equal(ours.sequences, stock.sequences)
     assert_same(*(dict(enumerate(output.logits)) for output in (ours, stock)))
     assert (launched.count("attention_forward"), launched.count("decode_partials")) == (2, 6)

@@ -31,6 +31,7 @@ def decode_partials(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """The query heads of one group are the rows of a tile, so they share one read of k and v."""
+    wait_for_previous_kernel()
     let_next_kernel_start()
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     part, program = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
@@ -84,6 +85,7 @@ def decode_merge(
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
+    let_next_kernel_start()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED).to(tl.int64)
     corner = outputs[0] + row // HEADS * outputs[1] + row % HEADS * outputs[2]
     top, total, mixed = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32), tl.zeros([PADDED], tl.float32)
@@ -117,7 +119,7 @@ def _launch_partials(
     group = heads // kv_heads
     launch(decode_partials, batch * splits * kv_heads * cdiv(group, tile.queries), q.device, out, lse,
            *map(strided, (q, k, v, sinks, starts, lengths, positions)), scale, softcap, keys, position, window, splits,
-           kv_heads, group, size, padded_head(size), **tile.options)
+           kv_heads, group, size, padded_head(size), **tile.options, **overlapping(q.device))
 
 
 def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:

@@ -1,0 +1,106 @@
+"""Linears on the few rows of a decoding step, which take as long as reading their weights.
+
+One launch serves q, k and v, or gate and up with their activation. Each warp takes its own stretch of the inner
+dimension, since one chain of matrix instructions could not keep up with the memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_patch import hardware
+from liger_patch.kernels.glu import activate
+from liger_patch.kernels.launcher import cdiv, launch, overlapping
+from liger_patch.kernels.math import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from liger_patch.kernels.tiles import few_rows_tile
+
+MOST_ROWS = 32
+
+
+@triton.jit
+def _chosen(first: tl.tensor, second: tl.tensor, third: tl.tensor, index: tl.tensor) -> tl.tensor:
+    pointer = first
+    if index == 1:
+        pointer = second
+    if index == 2:
+        pointer = third
+    return pointer
+
+
+@triton.jit(do_not_specialize=["count"])
+def few_rows_linear(
+    out: tl.tensor, x: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, b0: tl.tensor, b1: tl.tensor,
+    b2: tl.tensor, count: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, OTHERS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """`w0` has `WIDTH` rows. `w1` is the up projection if there is an activation; else it and `w2` have `OTHERS`."""
+    tile, weight, bias, width, offset = tl.program_id(0), w0, b0, WIDTH, 0
+    if OTHERS > 0:
+        FIRST: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+        EACH: tl.constexpr = (OTHERS + COLUMNS - 1) // COLUMNS
+        index = (tile >= FIRST).to(tl.int32) + (tile >= FIRST + EACH).to(tl.int32)
+        weight, width = _chosen(w0, w1, w2, index), tl.where(index == 0, WIDTH, OTHERS)
+        offset = tl.where(index == 0, 0, WIDTH + (index - 1) * OTHERS)
+        tile -= tl.where(index == 0, 0, FIRST + (index - 1) * EACH)
+        if b0 is not None:
+            bias = _chosen(b0, b1, b2, index)
+    rows, columns = tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
+    starts = tl.minimum(columns, width - 1).to(tl.int64) * INNER
+    if AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
+        lines = starts[:, None] + tl.minimum(tl.arange(0, AHEAD) * 64, INNER - 1)[None, :]
+        prefetch(weight + lines)
+        if ACTIVATION is not None:
+            prefetch(w1 + lines)
+    wait_for_previous_kernel()
+    let_next_kernel_start()
+
+    parts, steps = tl.arange(0, WARPS)[:, None, None] * DEPTH, tl.arange(0, DEPTH)
+    total, ups = tl.zeros([WARPS, ROWS, COLUMNS], tl.float32), tl.zeros([WARPS, ROWS, COLUMNS], tl.float32)
+    for start in range(0, INNER, WARPS * DEPTH):
+        across, down = start + parts + steps[None, None, :], start + parts + steps[None, :, None]
+        values = tl.load(x + rows[None, :, None] * INNER + across, (rows < count)[None, :, None] & (across < INNER), 0)
+        places = starts[None, None, :] + down
+        total = tl.dot(values, tl.load(weight + places, down < INNER, 0).to(values.dtype), total)
+        if ACTIVATION is not None:
+            ups = tl.dot(values, tl.load(w1 + places, down < INNER, 0).to(values.dtype), ups)
+    result = tl.sum(total, 0)
+    if b0 is not None:
+        result += tl.load(bias + columns, columns < width, other=0).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
+        up = tl.sum(ups, 0)
+        if b0 is not None:
+            up += tl.load(b1 + columns, columns < width, other=0).to(tl.float32)[None, :]
+        result = activate(result, ACTIVATION)[0] * up
+    tl.store(out + rows[:, None] * (WIDTH + 2 * OTHERS) + offset + columns[None, :], result,
+             (rows < count)[:, None] & (columns < width)[None, :])
+
+
+def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> bool:
+    """fp32 rows go to cuBLAS, as a matrix instruction would round them. The interpreter does not."""
+    first, vendor = weights[0], hardware.of(x.device).vendor
+    if x.shape[0] > MOST_ROWS or not (vendor == "cpu" or (vendor == "nvidia" and x.dtype != torch.float32)):
+        return False
+    for weight, bias in zip(weights, biases, strict=True):
+        if (bias is None) != (biases[0] is None):
+            return False
+        for each in (weight,) if bias is None else (weight, bias):
+            if each.dtype != first.dtype or each.device != x.device or not each.is_contiguous():
+                return False
+    return True
+
+
+def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None) -> Tensor:
+    """One linear; or three with their outputs side by side; or with an `activation`, the gated product of two."""
+    (count, inner), width = x.shape, weights[0].shape[0]
+    others = weights[1].shape[0] if len(weights) == 3 else 0
+    out = x.new_empty(count, width + 2 * others)
+    tile = few_rows_tile(count, width + 2 * others, weights[0].element_size() * (2 if activation else 1), x.device)
+    programs, absent = cdiv(width, tile["COLUMNS"]) + 2 * cdiv(others, tile["COLUMNS"]), [None] * (3 - len(weights))
+    launch(few_rows_linear, programs, x.device, out, x, *weights, *absent, *biases, *absent, count, inner, width,
+           others, activation, **tile, **overlapping(x.device))
+    return out
