@@ -12,7 +12,7 @@ import liger_patch
 from benchmarks.harness import WORKLOADS
 
 PRELOAD = (
-    "benchmarks.arms",
+    "benchmarks.models",
     "liger_patch.hf",
     "peft",
     "torch._inductor.compile_fx",
@@ -33,8 +33,8 @@ def build(workload: dict[str, Any], arm: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
-    if arm == "ours":
-        liger_patch.patch(model, strict=True)
+    if arm in ("ours", "plain"):
+        liger_patch.patch(model, strict=True, fast_generate=arm == "ours")
     if workload.get("checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if rank := workload.get("lora_rank"):

@@ -50,6 +50,13 @@ def percentiles(samples: Sequence[float]) -> list[float]:
     return [round(x, 2) for x in values.quantile(values.new_tensor([0.2, 0.5, 0.8])).tolist()]
 
 
+def peak_gib() -> float:
+    """torch counts no activation of a CUDA graph once it is captured, so their pools are added whole."""
+    pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+    uncounted = sum(each["total_size"] - each["allocated_size"] for each in pools)
+    return round((torch.cuda.max_memory_allocated() + uncounted) / 2**30, 2)
+
+
 def event() -> Any:
     mark = torch.cuda.Event(enable_timing=True)
     mark.record()

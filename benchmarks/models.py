@@ -1,95 +1,43 @@
-"""Time training steps or `generate()` on the workloads of workloads.json, each arm in a process of its own."""
+"""Measure whole models on the workloads of workloads.json, each arm in a process of its own."""
 
 import argparse
-import time
+import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from benchmarks import arms, harness
+from benchmarks import arms, generation, harness, trainer, training
 from benchmarks.harness import WORKLOADS
 
-ARMS = {
-    "training": ("stock", "liger", "compiled", "expert", "ours"),
-    "generation": ("stock", "liger", "static", "ours"),
+
+def first_call(workload: dict[str, Any], arm: str) -> dict[str, float]:
+    """The seconds of the first step or `generate()` call, with Triton's cache empty and then as that left it."""
+    with tempfile.TemporaryDirectory() as cache:
+        return {f"{state}_s": in_own_process(_first_seconds, workload, arm, cache) for state in ("cold", "warm")}
+
+
+def _first_seconds(workload: dict[str, Any], arm: str, cache: str) -> float:
+    os.environ["TRITON_CACHE_DIR"] = cache
+    return round((generation if "new_tokens" in workload else training).first_seconds(workload, arm), 1)
+
+
+def apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: in_own_process(function, *args)
+
+
+TRAINING_ARMS = ("stock", "liger", "compiled", "expert", "ours")
+# A kind of benchmark -> what measures one arm on one workload, the arms, and the workloads.
+KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
+    "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
+    "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),
+    "longest": (apart(training.longest), TRAINING_ARMS, WORKLOADS["longest"]),
+    "trainer": (apart(trainer.measure), ("stock", "liger", "ours"), WORKLOADS["trainer"]),
+    "generation": (apart(generation.measure), ("stock", "liger", "static", "plain", "ours"), WORKLOADS["generation"]),
+    "first_call": (first_call, ("ours",), WORKLOADS["training"] | WORKLOADS["generation"]),
 }
-WARM_UP, STEPS = 5, 7
 # How far an arm may be from the first before the comparison is void. bf16 rounding stays well inside these.
 AGREEMENT = {"first_loss": 0.002, "first_gradient_norm": 0.03, "last_loss": 0.01}
-
-
-def training_batch(workload: dict[str, Any], vocabulary: int) -> tuple[dict[str, Tensor], int]:
-    """The batch, and how many of its tokens are real."""
-    lengths = torch.tensor(workload.get("lengths") or [workload["length"]] * workload["batch"])
-    position = torch.arange(int(lengths.max())).expand(len(lengths), -1)
-    tokens = torch.randint(10, vocabulary, position.shape, generator=torch.Generator().manual_seed(0))
-    real = position < lengths[:, None]
-    prompt = position < (workload.get("prompt_share", 0) * lengths[:, None]).long()
-    batch = {"input_ids": tokens * real, "labels": tokens.masked_fill(prompt | ~real, -100)}
-    if workload.get("layout") == "padded":
-        batch["attention_mask"] = real.long()
-    if workload.get("layout") == "packed":
-        batch = {name: values[real][None] for name, values in (batch | {"position_ids": position}).items()}
-    return {name: values.cuda() for name, values in batch.items()}, int(lengths.sum())
-
-
-def training(workload: dict[str, Any], arm: str) -> dict[str, Any]:
-    model = arms.build(workload, arm).train()
-    loss_of, (batch, tokens) = arms.loss_function(model, arm), training_batch(workload, model.config.vocab_size)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
-    seconds, losses, norms = [], [], []
-    for step in range(WARM_UP + STEPS):
-        if step == WARM_UP:
-            torch.cuda.reset_peak_memory_stats()
-        optimizer.zero_grad()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = loss_of(**batch)
-        loss.backward()
-        optimizer.step()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-        losses.append(loss.item())
-        if step in (0, WARM_UP - 1):  # LoRA's first matrices get no gradient until the second ones have moved
-            norms.append(torch.stack([parameter.grad.norm(dtype=torch.float32) for parameter in trained]))
-    milliseconds = harness.percentiles([1e3 * each for each in seconds[WARM_UP:]])
-    return {
-        "ms": milliseconds,
-        "tokens_per_s": round(1e3 * tokens / milliseconds[1]),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
-        "first_s": round(seconds[0], 1),
-        "first_loss": losses[0],
-        "last_loss": losses[-1],
-        "first_gradient_norm": norms[0].norm().item(),
-        "dead_gradients": int((~(norms[1] > 0)).sum()),
-    }
-
-
-def generation(workload: dict[str, Any], arm: str) -> dict[str, Any]:
-    model, steps = arms.build(workload, arm).eval(), workload["new_tokens"]
-    shape = (workload["batch"], workload["prompt"])
-    prompt = torch.randint(10, model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).cuda()
-    options = {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        cache = "static" if arm == "static" else None
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), cache_implementation=cache, **options).cpu()
-        seconds.append(time.perf_counter() - start)
-    milliseconds, peak = harness.percentiles([1e3 * s / steps for s in seconds[1:]]), torch.cuda.max_memory_allocated()
-    with torch.no_grad():
-        loss = model(prompt[:1, :512], labels=prompt[:1, :512]).loss.item()
-    return {
-        "ms": milliseconds,
-        "tokens_per_s": round(1e3 * workload["batch"] / milliseconds[1]),
-        "peak_gib": round(peak / 2**30, 2),
-        "first_s": round(seconds[0], 1),
-        "first_loss": loss,
-    }
 
 
 def objections(by_arm: dict[str, dict[str, Any]]) -> list[str]:
@@ -113,21 +61,21 @@ def in_own_process(function: Any, *args: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=ARMS)
-    parser.add_argument("--workloads", nargs="+", choices=[name for kind in ARMS for name in WORKLOADS[kind]])
-    parser.add_argument("--arms", nargs="+", choices=sorted({arm for each in ARMS.values() for arm in each}))
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("--workloads", nargs="+")
+    parser.add_argument("--arms", nargs="+")
     parser.add_argument("--output", type=Path, default=Path("output"))
     args = parser.parse_args()
-    for given, known in ((args.workloads, WORKLOADS[args.kind]), (args.arms, ARMS[args.kind])):
+    (measure, all_arms, workloads), problems = KINDS[args.kind], []
+    for given, known in ((args.workloads, workloads), (args.arms, all_arms)):
         if strangers := set(given or ()) - set(known):
-            parser.error(f"{args.kind} has no {', '.join(strangers)}")
+            parser.error(f"{args.kind} has no {', '.join(strangers)}; it has {', '.join(known)}")
     harness.require_gpu()
-    measure, problems = training if args.kind == "training" else generation, []
-    for name in args.workloads or WORKLOADS[args.kind]:
+    for name in args.workloads or workloads:
         by_arm: dict[str, Any] = {}
-        for arm in args.arms or ARMS[args.kind]:
+        for arm in args.arms or all_arms:
             try:
-                by_arm[arm] = in_own_process(measure, WORKLOADS[args.kind][name], arm)
+                by_arm[arm] = measure(workloads[name], arm)
             except Exception as error:  # one arm out of memory should not cost the others their figures
                 by_arm[arm] = {"error": f"{type(error).__name__}: {error}"[:300]}
             print(f"{name:<17} {arm:<9}", by_arm[arm], flush=True)
