@@ -10,10 +10,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks import harness, kernels
+from benchmarks import arms, generation, harness, kernels
 from benchmarks.cases import CASES
+from liger_patch.hf import kept
 from liger_patch.kernels import tiles
-from liger_patch.kernels.tiles import AttentionTile, RowRule
+from liger_patch.kernels.tiles import AttentionTile, FewRowsTile, RowRule
 
 # An entry of the tables -> how the name of the case that judges it starts, and the pass.
 ENTRIES = {
@@ -31,6 +32,9 @@ ENTRIES = {
     "sparsemax_backward": ("sparsemax 4x512x8192", "backward"),
     "cross_entropy": ("linear_cross_entropy 8192x1024", "both"),
     "cross_entropy_backward": ("cross_entropy", "backward"),
+    "narrow": ("llama1b-b1", "generate"),
+    "wide": ("qwen3-b16", "generate"),
+    "huge": ("llama8b-b1", "generate"),
     "decode-128": ("decode_attention 1x65536", "forward"),
     **{
         f"{kernel}-{size}": (f"attention {case}", "forward" if kernel == "forward" else "backward")
@@ -47,6 +51,8 @@ def candidates(entry: str) -> list[Any]:
         sizes = [(elements, widest // 2), (elements, widest), (elements, widest * 2)] if "wide" in entry else []
         sizes = sizes or [(elements // 2, widest), (elements, widest), (elements * 2, widest)]
         return [RowRule(size, per_thread, block) for size, block in sizes for per_thread in (8, 16, 32, 64)]
+    if entry in tiles.FEW_ROWS_TILES:
+        return [FewRowsTile(*each) for each in itertools.product((8, 16), (64, 128), (2, 4), (4, 6), (8, 16))]
     shapes = [(16, 32, 4), (16, 64, 4), (16, 128, 4)] if "decode" in entry else []
     shapes = shapes or [(32, 64, 4), (64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8), (32, 128, 8), (128, 128, 8)]
     return [AttentionTile(*shape, stages, entry == "dkv-256") for shape, stages in itertools.product(shapes, (2, 3))]
@@ -54,7 +60,9 @@ def candidates(entry: str) -> list[Any]:
 
 @contextlib.contextmanager
 def trying(entry: str, candidate: Any) -> Iterator[None]:
-    table: Any = tiles.ROW_RULES
+    table: Any = tiles.FEW_ROWS_TILES if entry in tiles.FEW_ROWS_TILES else tiles.ROW_RULES
+    tiles.few_rows_tile.cache_clear()
+    kept.steppers.clear()  # their graphs hold the last candidate
     if entry not in table:
         entry, size = entry.split("-")
         table = tiles.attention_row(torch.empty(0, int(size), dtype=torch.bfloat16, device="cuda"))
@@ -64,6 +72,9 @@ def trying(entry: str, candidate: Any) -> Iterator[None]:
 
 def call_for(entry: str) -> Any:
     start, which = ENTRIES[entry]
+    if which == "generate":
+        workload = harness.WORKLOADS["generation"][start]
+        return generation.caller(arms.build(workload, "ours"), workload, "ours")
     case = CASES[next(name for name in CASES if name.startswith(start))]()
     return kernels.passes(case, case.arms["ours"])[which]
 
@@ -80,7 +91,7 @@ def main() -> None:
     entries = parser.parse_args().entries
     harness.require_gpu()
     with harness.processes(min(os.cpu_count() or 1, 12), ["benchmarks.cases"]) as pool:
-        for entry in entries:
+        for entry in set(entries) - set(tiles.FEW_ROWS_TILES):  # a dozen whole models would not fit
             for candidate in candidates(entry):
                 pool.submit(compile_candidate, entry, candidate)
     for entry in entries:

@@ -99,7 +99,8 @@ def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activati
     (count, inner), width = x.shape, weights[0].shape[0]
     others = weights[1].shape[0] if len(weights) == 3 else 0
     out = x.new_empty(count, width + 2 * others)
-    tile = few_rows_tile(count, width + 2 * others, weights[0].element_size() * (2 if activation else 1), x.device)
+    step_bytes = weights[0].element_size() * (2 if activation else 1)
+    tile = few_rows_tile(count, inner, width + 2 * others, step_bytes, hardware.of(x.device))
     programs, absent = cdiv(width, tile["COLUMNS"]) + 2 * cdiv(others, tile["COLUMNS"]), [None] * (3 - len(weights))
     launch(few_rows_linear, programs, x.device, out, x, *weights, *absent, *biases, *absent, count, inner, width,
            others, activation, **tile, **overlapping(x.device))

@@ -17,7 +17,7 @@ from liger_patch.kernels.rows import Descriptor
 
 LONGEST_PRODUCT = 2304
 LEAST_TILES = 1024  # fewer leave part of the GPU idle for a noticeable share of the time
-TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "PREFETCH": True, "num_warps": 8, "num_stages": 6, "maxnreg": 128}
+TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 6, "maxnreg": 128}
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _finish(
 def glu_product_backward(
     dgate_up: tl.tensor, product: tl.tensor, gate_up: tl.tensor, dy: tl.tensor, weight: tl.tensor,
     count: tl.tensor, width: tl.tensor, hidden: tl.tensor, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
     # Programs go down 16 tiles before they go across, which keeps both operands in the L2 cache.
     across = width // COLUMNS
@@ -47,9 +47,8 @@ def glu_product_backward(
     within, down = tl.program_id(0) - first * across, tl.minimum(tl.cdiv(count, ROWS) - first, 16)
     row, column = (first + within % down) * ROWS, within // down * COLUMNS
     rows = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    if PREFETCH:
-        line = tl.arange(0, COLUMNS // 32)[None, :]
-        prefetch(gate_up + tl.minimum(rows, count - 1) * 2 * width + column + line % 2 * width + line // 2 * 64)
+    line = tl.arange(0, COLUMNS // 32)[None, :]
+    prefetch(gate_up + tl.minimum(rows, count - 1) * 2 * width + column + line % 2 * width + line // 2 * 64)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for depth in range(0, hidden, DEPTH):
         total = tl.dot(dy.load([row, depth]), weight.load([depth, column]), total)

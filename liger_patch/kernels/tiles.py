@@ -62,18 +62,31 @@ def walk(tile: RowTile, tiles: int, bytes_per_element: int, device: torch.device
     return min(tiles, gpu.processors * max(1, 16 // tile.warps)), stages  # 16 warps a processor keep the memory busy
 
 
-FEW_ROWS = {"columns": 16, "wide_columns": 32, "bytes": 256, "warps": 4, "stages": 4, "ahead": 16}
+class FewRowsTile(NamedTuple):
+    columns: int
+    depth: int  # each warp's share of one step along the inner dimension
+    warps: int
+    stages: int
+    ahead: int  # 128-byte lines of each weight row that are fetched before the previous kernel ends
 
 
-def few_rows_tile(rows: int, width: int, bytes_per_step: int, device: torch.device) -> dict[str, int]:
-    """`bytes_per_step` is what one output column reads for one step along the inner dimension."""
-    gpu, rule = hardware.of(device), FEW_ROWS
-    columns = rule["wide_columns"] if width >= 2 * rule["wide_columns"] * gpu.processors else rule["columns"]
-    rows, depth = max(16, power_of_two(rows)), max(16, rule["bytes"] // bytes_per_step * 16 // columns)
-    stage = rule["warps"] * depth * (2 * rows + bytes_per_step * columns)
-    stages = max(1, min(rule["stages"], gpu.shared_memory // stage))
-    sizes = {"ROWS": rows, "COLUMNS": 128 if gpu.vendor == "cpu" else columns, "DEPTH": depth, "WARPS": rule["warps"]}
-    return sizes | {"AHEAD": rule["ahead"], "num_warps": rule["warps"], "num_stages": stages}
+FEW_ROWS_TILES = {
+    "narrow": FewRowsTile(16, 64, 4, 6, 16),  # about one program a processor, which must keep many loads in flight
+    "wide": FewRowsTile(16, 64, 2, 4, 8),
+    "huge": FewRowsTile(8, 128, 4, 4, 16),
+}
+
+
+@functools.lru_cache(1024)
+def few_rows_tile(rows: int, inner: int, width: int, step_bytes: int, gpu: hardware.Hardware) -> dict[str, int]:
+    """`step_bytes` is what one output column reads for one element of the inner dimension."""
+    wide = width > max(inner, 16 * gpu.processors)
+    tile = FEW_ROWS_TILES["narrow" if not wide else "huge" if inner * width * step_bytes > 2**27 else "wide"]
+    rows = max(16, power_of_two(rows))
+    stage = tile.warps * tile.depth * (2 * rows + step_bytes * tile.columns)
+    stages = max(1, min(tile.stages, gpu.shared_memory // stage))
+    sizes = {"ROWS": rows, "COLUMNS": 128 if gpu.vendor == "cpu" else tile.columns, "DEPTH": tile.depth}
+    return sizes | {"WARPS": tile.warps, "AHEAD": tile.ahead, "num_warps": tile.warps, "num_stages": stages}
 
 
 class AttentionTile(NamedTuple):
