@@ -133,7 +133,7 @@ def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
     typical_step = sorted(stopwatch.seconds)[(len(stopwatch.seconds) - 1) // 2]
     return {
         "tokens/s": min(args.batch_size, len(trained)) * args.length / typical_step,
-        "peak GiB": (torch.cuda.max_memory_allocated() if ON_GPU else process_peak) / 2**30,
+        "peak GiB": (torch.cuda.max_memory_reserved() if ON_GPU else process_peak) / 2**30,
         "mean training loss": training_loss,
         "held-out loss before": before,
         "held-out loss after": after,

@@ -33,12 +33,14 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
         call = dict(zip(parameters, args, strict=False)) | kwargs
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             kept.release(self, training=False)
-        if reason := _obstacle(self, call):
+        reason, usual = _obstacle(self, call), len(call) == len(args) + len(kwargs)
+        if not (reason or torch.compiler.is_compiling()) and usual and _is_whole_batch(self, call):
+            return _run(self, compact, call, surveyed, drops_padding, cuda_graphs)
+        if surveyed is not None and surveyed.as_if_cached:
+            kwargs["use_cache"] = True  # it decides whether packed documents are kept apart
+        if reason:
             warn_once(f"attention is left alone: {reason}")
-            return stock.forward(self, *args, **kwargs)
-        if torch.compiler.is_compiling() or len(call) != len(args) + len(kwargs) or not _is_whole_batch(self, call):
-            return compact(self, *args, **kwargs)
-        return _run(self, compact, call, surveyed, drops_padding, cuda_graphs)
+        return (stock.forward if reason else compact)(self, *args, **kwargs)
 
     def train(self: Any, mode: bool = True) -> Any:
         kept.release(self, training=not mode, generation=mode)
@@ -53,7 +55,8 @@ masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where m
 def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
     """Whether the call would build a cache, and `_run` can give the same results without it."""
     ready = getattr(decoder, "_liger_drops_padding", False) and _builds_cache(decoder, call)
-    ready = ready and _obstacle(decoder, call) is None and reaches_class_forward(decoder)
+    # Whether a checkpointing model builds one without gradients depends on transformers' version.
+    ready = ready and not decoder.gradient_checkpointing and _obstacle(decoder, call) is None and reaches_class_forward(decoder)
     return bool(ready) and _is_whole_batch(decoder, call | {"use_cache": False})
 
 
@@ -110,9 +113,9 @@ def _run(
         call |= {"inputs_embeds": decoder.embed_tokens(call["input_ids"]), "input_ids": None}
     x = call["inputs_embeds"]
     scores = _asks_for(decoder, call, "output_attentions")
-    may_drop = mask is not None and drops_padding and not scores
     targets = None if surveyed is None else surveyed.given["targets"]
-    may_drop = may_drop and (drops_padding == "always" if targets is None else targets.shape == x.shape[:2])
+    may_drop = mask is not None and drops_padding and not scores and (targets is None or targets.shape == x.shape[:2])
+    may_drop = may_drop and (drops_padding == "always" or (targets is not None and _is_watchable(decoder, call)))
     reason = padding_free.obstacle(decoder) if may_drop else None
 
     layout = _layout(decoder, x, inputs, surveyed is not None and surveyed.as_if_cached)
@@ -135,6 +138,13 @@ def _run(
     as_dict = call.pop("return_dict", getattr(decoder.config, "return_dict", True))
     output = _restored(decoder, layout, forward(decoder, **call, return_dict=True))
     return output.to_tuple() if as_dict is False else output
+
+
+def _is_watchable(decoder: Any, call: dict[str, Any]) -> bool:
+    """Whether a backward pass will show if anything used the dropped positions. A teacher model gets none."""
+    if not torch.is_grad_enabled() or _asks_for(decoder, call, "output_hidden_states"):
+        return False
+    return call["inputs_embeds"].requires_grad or any(each.requires_grad for each in decoder.parameters())
 
 
 def _layout(decoder: Any, x: Tensor, inputs: Survey, as_if_cached: bool) -> Layout:
@@ -185,11 +195,10 @@ def _stack(decoder: Any, call: dict[str, Any], cuda_graphs: bool) -> "decoder_la
     config, replayer = decoder.config, kept.replayers.setdefault(decoder, graphs.Replayer())
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * layers[0].self_attn.head_dim
     weights = config.hidden_size * (heads + 3 * config.intermediate_size)
-    return (
-        decoder_layer.Stack(len(layers), replayer.run)
-        if replayer.worthwhile(x.shape[0] * x.shape[1], weights)
-        else None
-    )
+    if not replayer.worthwhile(x.shape[0] * x.shape[1], weights):
+        return None
+    types = getattr(config, "layer_types", None) or [""] * len(layers)
+    return decoder_layer.Stack(len(layers), functools.partial(replayer.run, types))
 
 
 def _asks_for(decoder: Any, call: dict[str, Any], output: str) -> bool:

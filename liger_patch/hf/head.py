@@ -14,6 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from liger_patch import ops
 from liger_patch.hf import decoder, generation, keyless, masks, survey
 from liger_patch.hf.attachment import is_attached, linear_obstacle
+from liger_patch.hf.layout import Layout
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
@@ -115,16 +116,22 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
         return {}
     targets = _targets(labels, call.get("shift_labels"), ignore_index)
     surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
-    keywords: dict[str, Any] = {survey.KEYWORD: surveyed}
+    # Another loss may take no such keyword, and may read other positions.
+    keywords: dict[str, Any] = {} if loss_obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and all(call.get(name) is None for name in masks.CACHE_NAMES)
-    if model.training and unasked and decoder.can_spare_cache(model.base_model, call):
+    if keywords and model.training and unasked and decoder.can_spare_cache(model.base_model, call):
         keywords["use_cache"], surveyed.as_if_cached = False, True
     if model.config._attn_implementation == "eager" and survey.is_matrix(mask) and survey.is_matrix(targets):
         labelled = surveyed.labelled()
         real = surveyed.values("mask")[:, -labelled.shape[1] :]
-        if real.shape == labelled.shape and (labelled & ~real).any():
+        if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
             keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, mask)
     return keywords
+
+
+def _has_keyless(model: Any, surveyed: survey.Survey) -> bool:
+    real, window = surveyed.values("mask"), getattr(model.config, "sliding_window", None)
+    return bool(Layout(real.shape, torch.device("cpu"), real, None).keyless(window).any())
 
 
 def _labelled_rows(surveyed: Any, weight: Tensor) -> Tensor | None:

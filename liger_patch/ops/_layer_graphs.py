@@ -52,29 +52,37 @@ class Replayer:
     def release(self) -> None:
         self.graphs = None
 
-    def run(self, x: Tensor, calls: Sequence[Call]) -> Tensor:
+    def run(self, types: Sequence[str], x: Tensor, calls: Sequence[Call]) -> Tensor:
+        """Layers of different `types` never share their positions, though in some batches they could."""
         trained = [each for call in calls for each in call.parameters if each is not None and each.requires_grad]
         if not (trained or x.requires_grad) or sum(each.nbytes for each in trained) > MOST_GRADIENT_BYTES:
             self._discard()
             return one_by_one(x, calls)
-        places: dict[tuple[int, ...], int] = {}
-        kinds = [places.setdefault(tuple(map(_identity, call.positions)), len(places)) for call in calls]
+        places: dict[tuple[Any, ...], int] = {}
+        kinds = [places.setdefault((types[i], *map(_identity, c.positions)), len(places)) for i, c in enumerate(calls)]
         signature, size = (_capture.signature(x, calls), kinds), _capture.bucket(x.shape[0] * x.shape[1])
         with self.lock:
             busy = self.graphs is not None and self.graphs.claim() is not None
             if not busy and signature == self.signature:
-                if self.graphs is None or self.graphs.capacity < size:
-                    # A pool that grew with each larger size would keep the smaller blocks too, so it starts afresh.
-                    self.graphs = None
-                    self.graphs = _Graphs(x, calls, kinds, trained, size)
-                graphs, self.graphs = self.graphs, None  # dropped if the capture fails
-                graphs.prepare(size, calls, kinds, x.requires_grad)
-                self.graphs = graphs
-                return _Replayed.apply(x, graphs, calls, kinds, *trained)
-            if not busy:
+                try:
+                    self._prepare(x, calls, kinds, trained, size)
+                except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
+                    self.restarts = MOST_RESTARTS
+                    warn_once(f"CUDA graphs are given up, as their capture raised {type(error).__name__}")
+                else:
+                    return _Replayed.apply(x, self.graphs, calls, kinds, *trained)
+            elif not busy:
                 self._discard()
                 self.signature = signature
         return one_by_one(x, calls)
+
+    def _prepare(self, x: Tensor, calls: Sequence[Call], kinds: list[int], trained: list[Tensor], size: int) -> None:
+        graphs, self.graphs = self.graphs, None  # dropped if the capture fails
+        if graphs is None or graphs.capacity < size:
+            del graphs  # a pool that grew with each larger size would keep the smaller blocks too, so it starts afresh
+            graphs = _Graphs(x, calls, kinds, trained, size)
+        graphs.prepare(size, calls, kinds, x.requires_grad)
+        self.graphs = graphs
 
     def _discard(self) -> None:
         if self.graphs is not None:

@@ -41,7 +41,7 @@ class Call(NamedTuple):
 class Activations(NamedTuple):
     qkv: Tensor
     qk: Tensor  # normalised and rotated
-    heads: Tensor
+    heads: Tensor  # a plain matrix, as offloading does not keep strides
     lse: Tensor
     attended: Tensor | None  # the two updates, where they are normalised before they are added
     transformed: Tensor | None
@@ -122,7 +122,8 @@ class _Layer:
         qk = qkv if self.parameters[OF_Q] is None else qkv.new_empty(qkv.shape[0], sum(self.qkv.widths[:2]))
         kernels.head_rope.forward(qk, qkv, *self.rotation)
         heads, lse = kernels.attention.forward(*self._heads(qk, qkv), None, *self.masking)
-        attended = project(1, self.out, self._rows(heads))
+        heads = heads.as_strided((self.x.shape[0], self.qkv.widths[0]), (self.qkv.widths[0], 1))
+        attended = project(1, self.out, heads)
         middle, normed = torch.empty_like(self.x), torch.empty_like(attended)
         self.add(middle, self.x, attended, AFTER_ATTENTION, normed)
         kept_update = None if self.parameters[AFTER_ATTENTION] is None else attended
@@ -164,10 +165,11 @@ class _Layer:
     ) -> Tensor | None:
         dupdate = self._update_gradient(gradients, needs, dmiddle, kept.attended, AFTER_ATTENTION)
         dheads, dlow = self.out.input_gradient(dupdate)
-        self.out.parameter_gradients(gradients, needs, dupdate, self._rows(kept.heads), self.lows[1], dlow)
-        dqkv, dheads = torch.empty_like(kept.qkv), dheads.as_strided(kept.heads.shape, kept.heads.stride())
-        inputs = self._heads(kept.qk, kept.qkv)
-        kernels.attention.backward_into(*self._heads(dqkv, dqkv), dheads, kept.heads, kept.lse, *inputs, *self.masking)
+        self.out.parameter_gradients(gradients, needs, dupdate, kept.heads, self.lows[1], dlow)
+        dqkv, inputs, width = torch.empty_like(kept.qkv), self._heads(kept.qk, kept.qkv), dheads.shape[1]
+        shape = inputs[0].shape
+        outputs = [each.as_strided(shape, (shape[2] * width, shape[3], width, 1)) for each in (dheads, kept.heads)]
+        kernels.attention.backward_into(*self._heads(dqkv, dqkv), *outputs, kept.lse, *inputs, *self.masking)
         dgains = kernels.head_rope.backward(dqkv, kept.qkv, *self.rotation, needs[OF_Q] or needs[OF_K])
         gradients[OF_Q], gradients[OF_K] = (dgains[0] if needs[OF_Q] else None), (dgains[1] if needs[OF_K] else None)
         if needs_input or needs[BEFORE_ATTENTION]:
@@ -203,7 +205,3 @@ class _Layer:
     def _normed(self, x: Tensor, place: int) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
         return kernels.rms_norm.forward_into(out, x, self.parameters[place], self.settings.norm(place))
-
-    def _rows(self, heads: Tensor) -> Tensor:
-        width = self.qkv.widths[0]
-        return heads.as_strided((self.x.shape[0], width), (width, 1))

@@ -68,3 +68,11 @@ def test_backward_twice_and_unpatching(reentrant):
     loss, parameters = model(**batch()).loss, list(model.parameters())
     assert all(map(torch.equal, *(torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))))
     assert_as_stock(tiny("qwen3"), patched=unpatch(copy.deepcopy(model)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_saved_tensors_may_come_back_with_other_strides(family, fused):
+    """As they do from `save_on_cpu(pin_memory=True)`."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_as_stock(tiny(family), batch("packed"))
+    assert len(fused) == 2

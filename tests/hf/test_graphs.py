@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -147,6 +148,21 @@ def test_a_failed_capture_leaves_the_model_usable(replays, monkeypatch):
         model(**batch()).loss.backward()
     assert_as_stock(stock, patched=model)
     assert replays[-2:] == ["forward", "backward"]
+
+
+def test_no_memory_for_a_capture_costs_only_speed(replays, monkeypatch, caplog):
+    stock = tiny()
+    model = warmed(stock)
+    monkeypatch.setattr(_capture, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert_as_stock(stock, patched=model)
+    assert "capture raised OutOfMemoryError" in caplog.text and held(model) is None
+
+
+def test_batches_on_both_sides_of_a_window_share_their_graphs(replays):
+    model = warmed(tiny("gemma2"))
+    for inputs in (padded((4, 4), length=4), padded((4, 2), length=4), padded((4, 4), length=4)):
+        model(**inputs)
+    assert replays == ["forward"] * 3
 
 
 def test_switched_off(replays):

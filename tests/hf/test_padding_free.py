@@ -64,12 +64,43 @@ def test_dynamic_rotary_still_sees_the_longest_position(fused):
 
 def test_outputs_come_back_in_the_callers_shape(fused):
     stock, inputs = tiny(), padded() | {"output_hidden_states": True}
-    ours, theirs, real = patch(copy.deepcopy(stock))(**inputs), stock(**inputs), inputs["attention_mask"] == 1
+    ours = patch(copy.deepcopy(stock), padding_free="always")(**inputs)
+    theirs, real = stock(**inputs), inputs["attention_mask"] == 1
     for got, expected in zip((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True):
         assert got.shape == expected.shape and not got[~real].any()
         assert_same({0: got[real]}, {0: expected[real]})
     loss, logits = patch(stock)(**padded(), return_dict=False)
     assert loss == ours.loss and torch.equal(logits, ours.logits) and fused == [28] * 4
+
+
+@pytest.mark.parametrize("how", ["no_grad", "frozen"])
+def test_a_teacher_keeps_its_outputs_at_padding(how):
+    models = (patch(tiny(attention="sdpa")), tiny(attention="sdpa"))
+    with torch.set_grad_enabled(how == "frozen"):
+        assert_same(*({0: model.requires_grad_(how != "frozen")(**padded()).logits} for model in models))
+
+
+def test_hidden_states_lie_on_the_way_to_the_loss():
+    outputs = [model(**padded(), output_hidden_states=True) for model in (patch(tiny()), tiny())]
+    assert_same(*(dict(enumerate(torch.autograd.grad(each.loss, each.hidden_states))) for each in outputs))
+
+
+def test_a_loss_function_gets_none_of_our_keywords():
+    stock = tiny().train()
+    stock.loss_function = lambda logits, labels, vocab_size: logits.square().mean()
+    assert_as_stock(stock, without(padded(), "use_cache"))
+
+
+@pytest.mark.parametrize("change", ["checkpointing", "a compiled decoder"])
+def test_documents_are_apart_exactly_when_stocks_are(change, backend):
+    backend("torch")
+    models, inputs = (patch(tiny(attention="sdpa")), tiny(attention="sdpa")), without(batch("packed"), "use_cache")
+    for model in models if change == "checkpointing" else ():
+        model.gradient_checkpointing_enable()
+    if change != "checkpointing":
+        models[0].model.compile(backend="eager")
+    with torch.no_grad():
+        assert_same(*({0: model.train()(**inputs).loss} for model in models))
 
 
 def test_training_with_labels_builds_a_cache_only_if_asked(fused):
