@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from examples import finetune
-from tests.hf.models import config_for
+from examples import finetune, stream
+from tests.hf.models import config_for, tiny
+from tests.support import tensor
 
 TEXTS = ["First line\nsecond, with é and \u2028.", "Another"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n\n" for text in TEXTS)
@@ -52,3 +54,13 @@ def test_it_trains_as_stock_does_and_saves_what_stock_loads(tmp_path, pytestconf
     model, tokenizer = (auto.from_pretrained(tmp_path / "out") for auto in (AutoModelForCausalLM, AutoTokenizer))
     tokens = torch.tensor([tokenizer(" The kernel reads each byte once, and the gradient is the same.").input_ids])
     assert model(tokens, labels=tokens).loss < before - 0.5
+
+
+def test_the_stream_prints_stocks_answer(tmp_path, monkeypatch, capsys, launched):
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(tmp_path), tiny().save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["stream.py", "w7", "--model", str(tmp_path), "--tokens", "3"])
+    stream.main()
+    expected = tiny().generate(tensor([[7]]), max_new_tokens=3)[0, 1:]
+    assert capsys.readouterr().out == tokenizer.decode(expected) + "\n" and "decode_partials" in launched

@@ -80,9 +80,9 @@ def is_bare(module: nn.Module) -> bool:
     return not ("forward" in module.__dict__ or is_hooked(module))
 
 
-def is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module, harmless: Callable[[Any], bool] = lambda hook: False) -> bool:
     return bool(
-        (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
+        (module._forward_hooks and not all(_only_records(x) or harmless(x) for x in module._forward_hooks.values()))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

@@ -46,7 +46,11 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
         kept.release(self, training=not mode, generation=mode)
         return stock.train(self, mode)
 
-    return {"forward": forward, "train": train, "_liger_drops_padding": drops_padding}
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        kept.release(self)  # `.cpu()` is meant to leave the GPU empty
+        return stock._apply(self, *args, **kwargs)
+
+    return {"forward": forward, "train": train, "_apply": _apply, "_liger_drops_padding": drops_padding}
 
 
 masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where models pickled by 0.1.0 look for it
@@ -56,7 +60,12 @@ def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
     """Whether the call would build a cache, and `_run` can give the same results without it."""
     ready = getattr(decoder, "_liger_drops_padding", False) and _builds_cache(decoder, call)
     # Whether a checkpointing model builds one without gradients depends on transformers' version.
-    ready = ready and not decoder.gradient_checkpointing and _obstacle(decoder, call) is None and reaches_class_forward(decoder)
+    ready = (
+        ready
+        and not decoder.gradient_checkpointing
+        and _obstacle(decoder, call) is None
+        and reaches_class_forward(decoder)
+    )
     return bool(ready) and _is_whole_batch(decoder, call | {"use_cache": False})
 
 

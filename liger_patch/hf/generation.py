@@ -14,9 +14,10 @@ from liger_patch.hf.layout import Layout
 from liger_patch.hf.stepper import Stepper
 from liger_patch.log import warn_once
 from liger_patch.ops import _capture
-from liger_patch.ops._decoder_layer import on_kernels
+from liger_patch.ops._decoder_layer import misfit, on_kernels
+from liger_patch.ops._dispatch import autocast_dtype
 
-_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", *masks.CACHE_NAMES)
+_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
 # Our loop calls none of these, so it serves only a model that has not changed them.
 _BYPASSED = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -28,7 +29,8 @@ def members(stock: Any) -> dict[str, Any]:
     @functools.wraps(stock._sample)
     def _sample(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         wanted = "_liger_generates" in vars(self) and not args
-        output = _generate(self, input_ids, **kwargs) if wanted else None
+        with torch.cuda.device(self.device if wanted and self.device.type == "cuda" else -1):  # a new thread is on 0
+            output = _generate(self, input_ids, **kwargs) if wanted else None
         return stock._sample(self, input_ids, *args, **kwargs) if output is None else output
 
     return {"_sample": _sample}
@@ -45,25 +47,35 @@ def obstacle(model: Any) -> str | None:
         return "the model is hooked, or its attention is not patched"
     if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
         return "the model is compiled"
+    if not getattr(model.config, "is_causal", True):
+        return "it is not causal"
     if reason := masks.obstacle(decoder) or linear_obstacle("lm_head", model.lm_head):
         return reason
     for name, module in (("the decoder", decoder), *decoder.named_children()):
         if (
-            is_hooked(module)
+            is_hooked(module, _only_asks_for_gradients)
             or "forward" in vars(module)
             or not type(module).__module__.startswith(("torch.nn.", "transformers."))
         ):
             return f"{name} is hooked or replaced"
     if any(kind in str(getattr(model.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary frequencies change with the length"
+    x = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size)
     for layer in decoder.layers:
         if not decoder_layer.is_unwatched(layer):
             return "a layer is hooked, compiled or not patched"
-        if isinstance(found := decoder_layer.read(layer), str):
-            return f"in a layer, {found}"
+        found = decoder_layer.read(layer)
+        if reason := found if isinstance(found, str) else misfit(x, autocast_dtype(x), *found):
+            return f"in a layer, {reason}"
         if layer.training and layer.self_attn.attention_dropout:
             return "attention has dropout"
     return None
+
+
+def _only_asks_for_gradients(hook: Any) -> bool:
+    """Gradient checkpointing leaves such a hook on the embedding for good."""
+    theirs = str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
+    return theirs and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
 
 def _generate(
@@ -126,7 +138,8 @@ def _generate(
 def _call_obstacle(
     model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inputs: dict[str, Any]
 ) -> str | None:
-    if config.output_attentions or config.output_hidden_states or config.prefill_chunk_size or config.is_assistant:
+    outputs = ("output_attentions", "output_hidden_states")
+    if any(getattr(config, x) or inputs.get(x) for x in outputs) or config.prefill_chunk_size or config.is_assistant:
         return "the call asks for attentions, hidden states, a chunked prefill or assistance"
     plain = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
     plain = plain and len(cache.layers) == len(model.base_model.layers) and not cache.get_seq_length()
@@ -136,9 +149,8 @@ def _call_obstacle(
         and all(type(x) in (DynamicLayer, DynamicSlidingWindowLayer) for x in cache.layers)
     ):
         return "the call chooses its cache"
-    if extra := [
-        name for name, value in inputs.items() if name not in _INPUTS and value is not None and value is not False
-    ]:
+    known = (*_INPUTS, *masks.CACHE_NAMES, *outputs)
+    if extra := [name for name, value in inputs.items() if name not in known and value is not None]:
         return f"the call passes {extra[0]}"
     (batch, length), mask, positions = tokens.shape[:2], inputs.get("attention_mask"), inputs.get("position_ids")
     usual = mask is None or (survey.is_matrix(mask) and mask.shape == (batch, length))

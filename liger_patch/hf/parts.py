@@ -85,7 +85,7 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
         attach(module, (decoder.decoder_members, drops_padding, options.cuda_graphs))
     if taking("loss") or (attention and hasattr(model, "lm_head")):
         attach(model, (head.causal_lm_members,))
-        if options.fast_generate and taking("layer"):
+        if options.fast_generate and taking("layer") and obstacle(model, family.cls("ForCausalLM")) is None:
             model._liger_generates = "graphs" if options.cuda_graphs else "launches"
     if taking("loss"):
         model._liger_loss = "linear_cross_entropy" if options.fused_linear_cross_entropy else "cross_entropy"

@@ -123,7 +123,9 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
     if part == "softmax":
         return options.attention_normalizer, (), ["where the scores are formed, as for output_attentions"]
     if part == "padding_free":
-        when = f"in calls {'' if options.padding_free == 'always' else 'with labels and gradients, and '}without a cache"
+        when = (
+            f"in calls {'' if options.padding_free == 'always' else 'with labels and gradients, and '}without a cache"
+        )
         return *_call(model, "attention", module.layers[0].self_attn, options)[:2], [when]
     if part == "attention":
         if options.attention_normalizer != "softmax":

@@ -28,6 +28,7 @@ class Stepper:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.last_step: Any = None  # an event: that step outlasts its call, and the next may be on another stream
         self.reset()
 
     def reset(self) -> None:
@@ -41,6 +42,8 @@ class Stepper:
     ) -> Tensor | None:
         """The logits after a prompt that is padded on the left, or None if a layer turned out not to be fusable."""
         (batch, length), device, ran = layout.shape, layout.device, []
+        if self.last_step is not None:
+            self.last_step.wait()
         counts = torch.full((batch,), length, device=device) if layout.real is None else layout.counts()
         self.length = length if layout.real is None else int(layout.real.sum(1).max())  # of the longest row
         self.most = self.length + most_new
@@ -83,13 +86,10 @@ class Stepper:
 
     def rest(self) -> None:
         self.current = None
-        device = self.cache and self.cache.memory[0].device
-        if (
-            device
-            and device.type == "cuda"
-            and self.cache.nbytes > MOST_IDLE_SHARE * torch.cuda.get_device_properties(device).total_memory
-        ):
-            self.reset()
+        if self.cache is not None and (device := self.cache.memory[0].device).type == "cuda":
+            self.last_step = torch.cuda.current_stream(device).record_event()
+            if self.cache.nbytes > MOST_IDLE_SHARE * torch.cuda.get_device_properties(device).total_memory:
+                self.reset()
 
     def _step_for(self, model: Any, graphed: bool) -> "_Step":
         if not graphed:

@@ -44,16 +44,17 @@ def generate(
         for asked in (config.output_scores, config.output_logits)
     )
     pad = config._pad_token_tensor.to(device) if any(hasattr(each, "eos_token_id") for each in criteria) else None
+    pad_is_token = pad is None or 0 <= int(pad) < logits.shape[1]
     may_overrun = streamer is None and not config.return_dict_in_generate
     may_overrun = may_overrun and all(type(each) in _REPEATABLE for each in (*processors, *criteria))
+    may_overrun = may_overrun and pad_is_token  # a penalty looks each token up
     finished, watch = torch.zeros(len(sequences), dtype=torch.bool, device=device), _Watch(device, config.do_sample)
     while True:
         logits = logits.to(device, torch.float32, copy=True)
         processed = processors(sequences, logits)
         scores, raw = None if scores is None else (*scores, processed), None if raw is None else (*raw, logits)
         tokens = torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
-        # A finished row is fed what it chose, as the pad token need not be in the vocabulary.
-        fed, tokens = tokens, tokens if pad is None else torch.where(finished, pad, tokens)
+        chosen, tokens = tokens, tokens if pad is None else torch.where(finished, pad, tokens)
         sequences = torch.cat([sequences, tokens[:, None]], 1)
         finished = finished | criteria(sequences, scores)
         new, last = sequences.shape[1] - prompt, sequences.shape[1] >= criteria.max_length
@@ -63,7 +64,7 @@ def generate(
         if looks:
             watch.send(tokens if streamer is not None else None)
         if not last:
-            logits = step(tokens if config.return_dict_in_generate else fed)
+            logits = step(tokens if pad_is_token else chosen)
         if looks and ((end := watch.receive(streamer)) or last):
             break
     if streamer is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from liger_patch.ops._layer_passes import Call
+
+_turn = threading.Lock()  # all captures share one stream, and none may see the allocator's cache emptied
 
 
 def available(device: torch.device) -> bool:
@@ -44,16 +47,17 @@ def signature(x: Tensor, calls: Sequence[Call]) -> Any:
 
 def new_pool() -> Any:
     """Memory for graphs that never run at the same time."""
-    torch.cuda.empty_cache()  # a pool cannot use what earlier pools and eager passes have left in the cache
+    with _turn:
+        torch.cuda.empty_cache()  # a pool cannot use what earlier pools and eager passes have left in the cache
     return torch.cuda.graph_pool_handle()
 
 
 def capture(function: Callable[[], None], pool: Any) -> Callable[[], None]:
     """Record the launches of `function`, without running them. Returns a function that runs them."""
-    stream, _ = _side_stream(torch.cuda.current_device())
     torch.clear_autocast_cache()  # a cast weight from outside the graph would be stale at a replay, or freed
     try:
-        return _captured(function, stream, pool).replay
+        with _turn:
+            return _captured(function, _side_stream(torch.cuda.current_device())[0], pool).replay
     finally:
         torch.clear_autocast_cache()
 

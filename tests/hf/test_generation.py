@@ -1,5 +1,6 @@
 """`generate()` against stock's, token for token. Without a GPU, a replay runs the captured function again."""
 
+import concurrent.futures
 import copy
 import gc
 import threading
@@ -7,6 +8,7 @@ import weakref
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -145,12 +147,13 @@ def test_weights_adapters_and_dtypes_change_between_calls(replays):
     assert len(replays) == 9
 
 
-@pytest.mark.parametrize("end", ["train", "a pass with gradients", "unpatch", "del"])
+@pytest.mark.parametrize("end", ["train", "a pass with gradients", "unpatch", "del", "to"])
 def test_the_memory_is_given_back(end):
     models = [patch(tiny(num_hidden_layers=1).eval())]
     generate(models[0], max_new_tokens=2)
     alive = weakref.ref(kept.steppers[models[0].model].cache)
     ends = {"train": models[0].train, "a pass with gradients": lambda: models[0](**batch()), "del": models.clear}
+    ends["to"] = lambda: models[0].to("meta")
     ends.pop(end, lambda: unpatch(models[0]))()
     ends.clear()
     if end == "del":
@@ -191,6 +194,54 @@ def test_right_padding_dynamic_rotary_and_the_switch(replays):
     assert_generates_as_stock(tiny(rope_parameters=rope, max_position_embeddings=8), max_new_tokens=3)
     assert_generates_as_stock(tiny(), patch(tiny(), fast_generate=False), max_new_tokens=2)
     assert not replays
+
+
+def test_a_model_that_was_set_up_for_checkpointing(replays):
+    stock = with_lora(tiny())
+    stock.gradient_checkpointing_enable()
+    assert_generates_as_stock(stock.eval(), max_new_tokens=2)
+    assert len(replays) == 1
+
+
+def test_stop_strings(replays):
+    words = tokenizers.models.BPE({chr(48 + i): i for i in range(64)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
+    inputs = prompts((8,))
+    stop = tokenizer.decode(generate(tiny(), inputs)[0, 9])
+    ours, _ = assert_generates_as_stock(tiny(), inputs=inputs, stop_strings=[stop], tokenizer=tokenizer)
+    assert ours.sequences.shape[1] <= 10 and replays
+
+
+def test_a_pad_token_outside_the_vocabulary(replays):
+    options = {"eos_token_id": list(range(2, 62)), "min_new_tokens": 17, "max_new_tokens": 40, "pad_token_id": -1}
+    models = patch(tiny(num_hidden_layers=1)), tiny(num_hidden_layers=1)
+    assert torch.equal(*(generate(each, prompts((2,), 2), repetition_penalty=1.1, **options) for each in models))
+
+
+def test_a_forward_of_ones_own_and_attention_that_is_not_causal(replays):
+    class Cooled(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, **rest):
+            return super().forward(input_ids, attention_mask.to(self.device), **rest)
+
+    assert_generates_as_stock(Cooled(tiny().config).to(DEVICE), max_new_tokens=2)
+    assert_generates_as_stock(tiny(attention="sdpa"), max_new_tokens=2, is_causal=False)
+    assert_generates_as_stock(tiny(attention="sdpa", is_causal=False), max_new_tokens=2)
+    assert not replays
+
+
+def test_layers_that_the_kernels_cannot_take_cost_no_second_prefill():
+    assert "without autocast" in report(patch(with_lora(tiny().half())))["generate"].notes[0]
+
+
+@pytest.mark.gpu
+def test_threads_that_capture_at_the_same_time():
+    model, inputs, expected = patch(tiny()), prompts(), generate(tiny())
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(
+            torch.equal(each, expected)
+            for each in pool.map(lambda _: model.generate(**inputs, max_new_tokens=4), range(8))
+        )
 
 
 def test_after_an_error_and_from_another_thread(replays):
