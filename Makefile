@@ -16,7 +16,7 @@ test:
 	$(call python,$(BASE) triton pytest xdist peft matplotlib,test) -m pytest -n auto --dist worksteal -q $(ARGS)
 
 test-convergence:
-	$(call python,$(BASE) triton matplotlib,test) -m convergence $(ARGS)
+	$(call python,$(BASE) triton peft matplotlib,test) -m convergence $(ARGS)
 
 STYLE := $(call python,$(BASE) ruff mypy importlinter,style)
 checkstyle:

@@ -1,4 +1,4 @@
-"""The picture of a convergence run: a column for each family."""
+"""The picture of a convergence run: a column for each of its first six families."""
 
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,11 @@ STYLES: dict[tuple[str, str], dict[str, Any]] = {
 
 def draw(runs: list[Run], heading: str, path: Path) -> None:
     runs = [run for run in runs if run["method"] == "full"]
-    families = list(dict.fromkeys(run["family"] for run in runs))
+    families = list(dict.fromkeys(run["family"] for run in runs))[:6]
     figure = Figure(figsize=(max(2.4 * len(families), 8), 5), layout="constrained")
     axes = figure.subplots(2, len(families), sharex=True, sharey="row", squeeze=False)
     for family, losses, gaps in zip(families, *axes, strict=True):
-        shown = [run for run in runs if (run["family"], run["layout"], run["fault"]) == (family, "packed", None)]
+        shown = [run for run in runs if (run["family"], run["layout"], run["fault"]) == (family, "padded", None)]
         for run in shown:
             style = STYLES[run["arm"], run["precision"]]
             losses.plot(run["losses"], label=f"{run['arm']} {run['precision']}", **style)
@@ -34,5 +34,5 @@ def draw(runs: list[Run], heading: str, path: Path) -> None:
     axes[0, 0].set_ylabel("training loss")
     axes[1, 0].set_ylabel("distance from stock fp32")
     axes[0, 0].legend(frameon=False, fontsize=8)
-    figure.suptitle(f"{heading}, packed batches")
+    figure.suptitle(f"{heading}, padded batches")
     figure.savefig(path, dpi=90)

@@ -1,22 +1,15 @@
-"""What is trained: every family, on every layout and by every method, at the scale that the machine allows."""
+"""What is trained: the families, layouts and methods, at the scale that the machine allows."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig
+from convergence import models
+from liger_patch.hf import families
 
 LAYOUTS = ("dense", "padded", "packed")
-
-# The caps are far below the released models', which would hardly bend the small scores of a young model.
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"head_dim": 64},
-    "qwen2": {"head_dim": 128},
-    "qwen3": {"head_dim": 128},
-    "gemma": {"head_dim": 256},
-    "gemma2": {"head_dim": 256, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 12.0},
-    "gemma3_text": {"head_dim": 256},
-}
-WINDOWED = ("gemma2", "gemma3_text")
+# These train on every layout and by every method, with their real head sizes. The rest train on padded batches.
+DENSE = {"llama": 64, "qwen2": 128, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
+FAMILIES = tuple(dict.fromkeys((*DENSE, *families.FAMILIES)))
 RANK, ALPHA = 8, 16  # unequal, so that a scale left out shows
 
 
@@ -42,15 +35,16 @@ class Row(NamedTuple):
 
     @property
     def control_only(self) -> bool:
-        return self.layout not in METHODS[self.method].layouts
+        return self.layout not in (METHODS[self.method].layouts if self.family in DENSE else ("padded",))
 
 
 def rows(families: list[str]) -> list[Row]:
-    """Stock LoRA also runs on the layouts that patched LoRA does not, so that its bounds too rest on three controls."""
+    """Stock also runs on the layouts that the patched model does not, so that every bound rests on three controls."""
     return [
         Row(family, layout, name)
         for family in dict.fromkeys(families)
         for name, method in METHODS.items()
+        if family in DENSE or name == "full"
         for layout in (LAYOUTS if method.lora else method.layouts)
     ]
 
@@ -74,18 +68,5 @@ GPU = Scale("cuda", 200, 4, 384, 4096, 512, 4, None, 48, 2e-4)
 
 
 def config_for(family: str, scale: Scale) -> Any:
-    settings = FAMILIES[family] | ({"head_dim": scale.head_size} if scale.head_size else {})
-    if family in WINDOWED:
-        settings |= {"sliding_window": scale.window, "layer_types": ["sliding_attention", "full_attention"]}
-        settings["query_pre_attn_scalar"] = settings["head_dim"]
-    return AutoConfig.for_model(
-        family,
-        vocab_size=scale.vocabulary,
-        hidden_size=scale.hidden,
-        intermediate_size=3 * scale.hidden,
-        num_hidden_layers=2,
-        num_attention_heads=scale.heads,
-        num_key_value_heads=scale.heads // 2,
-        initializer_range=scale.hidden**-0.5,
-        **settings,
-    )
+    size = scale.head_size or DENSE.get(family, scale.hidden // scale.heads)
+    return models.config_for(family, models.Sizes(scale.vocabulary, scale.hidden, scale.heads, size, scale.window))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from convergence import data
+from convergence import data, models
 from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, config_for
 from liger_patch import patch, report
+from liger_patch.hf.families import FAMILIES
 from liger_patch.ops import _layer_passes as passes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -47,7 +48,9 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
     optimizer = torch.optim.AdamW(masters, scale.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1), scale.steps - n) / scale.steps)
 
-    steps, held_out = _batches(row.layout, scale)
+    (steps, held_out), generator = _batches(row.layout, scale), torch.Generator().manual_seed(0)
+    *steps, held_out = (models.with_images(model.config, x, generator, DTYPES[precision]) for x in (*steps, held_out))
+    layers = sum(hasattr(module, "_liger_lora") for module in model.modules())
     before, _ = _evaluate(model, held_out)
     losses, norms, first, fallbacks = [], [], None, []
     model.train()
@@ -55,9 +58,12 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
         for batch in steps:
             loss = model(**batch, use_cache=False).loss
             loss.backward()  # a reentrant checkpoint refuses `autograd.grad`
-            gradients = [parameter.grad.float() for parameter in parameters]
+            gradients = [
+                torch.zeros_like(m) if p.grad is None else p.grad.float()
+                for p, m in zip(parameters, masters, strict=True)
+            ]
             if patched and first is None:  # later steps may be replays, which Python does not see
-                fallbacks = _fallbacks(model, method, fused)
+                fallbacks = _fallbacks(model, row, layers, fused)
             first = first or gradients
             losses.append(loss.detach())
             norms.append(torch.stack(torch._foreach_norm(gradients)))
@@ -67,7 +73,7 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
             schedule.step()
             with torch.no_grad():
                 torch._foreach_copy_(parameters, masters)
-    unseen = patched and len(fused) < len(steps) * model.config.num_hidden_layers
+    unseen = patched and len(fused) < len(steps) * layers
     graphed = unseen and method.cuda_graphs and scale.device == "cuda"
     if unseen and not graphed:
         fallbacks.append("the fused layer did not run in every step")
@@ -78,7 +84,10 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
 def _build(family: str, method: Method, scale: Scale) -> Any:
     torch.manual_seed(0)
     with torch.device(scale.device):
-        model = AutoModelForCausalLM.from_config(config_for(family, scale), attn_implementation="eager")
+        model = models.build(config_for(family, scale))
+    for name, parameter in model.named_parameters():
+        if "mm_input_projection" in name or name.endswith(("attn_gate", "mlp_gate")):
+            torch.nn.init.normal_(parameter, std=0.3)  # these start at zero, which would shut the images out
     if method.reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
     if method.lora:
@@ -105,11 +114,12 @@ def _fused_passes() -> Iterator[list[tuple[bool, bool]]]:
         yield seen
 
 
-def _fallbacks(model: Any, method: Method, fused: list[tuple[bool, bool]]) -> list[str]:
+def _fallbacks(model: Any, row: Row, layers: int, fused: list[tuple[bool, bool]]) -> list[str]:
     """From what the model reports, and from what its first step did, as a call can still refuse what was patched."""
-    entries = [report(model)[part] for part in ("layer", "lora")[: 1 + method.lora]]
+    method, main = METHODS[row.method], "attention" if FAMILIES[row.family].layer else "layer"
+    entries = [report(model)[part] for part in (main, "loss", "lora")[: 2 + method.lora]]
     found = [f"{e.part} is not fused: {'; '.join(e.notes)}" for e in entries if e.implementation != "triton"]
-    expected = [(method.lora, method.reentrant is not None)] * model.config.num_hidden_layers
+    expected = [(method.lora, method.reentrant is not None)] * layers
     if fused != expected:
         found.append(f"the fused layers ran as (adapted, recomputed) = {fused}; expected {expected}")
     return found
@@ -119,10 +129,12 @@ def distances(trace: Trace, truth: Trace) -> dict[str, float]:
     def rms(values: Tensor) -> float:
         return values.square().mean().sqrt().item()
 
-    pairs = zip(trace.first_gradients, truth.first_gradients, strict=True)
+    # Some parameters get no gradient but rounding's: a key's bias in a vision tower, or what is behind a closed gate.
+    live = truth.gradient_norms.amin(0) > 1e-6 * truth.gradient_norms.max()
+    pairs = itertools.compress(zip(trace.first_gradients, truth.first_gradients, strict=True), live.tolist())
     return {
         "loss_curve": rms(trace.losses - truth.losses),
-        "gradient_norms": rms((trace.gradient_norms / truth.gradient_norms).log()),
+        "gradient_norms": rms((trace.gradient_norms / truth.gradient_norms)[:, live].log()),
         "first_gradients": rms(torch.stack([(ours - true).norm() / true.norm() for ours, true in pairs])),
         "held_out_loss": abs(trace.held_out - truth.held_out),
         "held_out_tokens": rms(trace.held_out_tokens - truth.held_out_tokens),

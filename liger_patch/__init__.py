@@ -1,32 +1,47 @@
 """Fused Triton kernels for Llama, Qwen and Gemma in transformers, with one line."""
 
+# ruff: noqa: F405
+
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from liger_patch.hf import (
-        AutoLigerKernelForCausalLM,
-        AutoLigerModel,
-        apply_liger_kernel_to_gemma,
-        apply_liger_kernel_to_gemma2,
-        apply_liger_kernel_to_gemma3_text,
-        apply_liger_kernel_to_llama,
-        apply_liger_kernel_to_qwen2,
-        apply_liger_kernel_to_qwen3,
-        patch,
-        report,
-        unpatch,
-    )
+    from liger_patch.hf import *  # noqa: F403
 
 __all__ = [
     "AutoLigerKernelForCausalLM",
     "AutoLigerModel",
+    "add_family",
     "apply_liger_kernel_to_gemma",
     "apply_liger_kernel_to_gemma2",
+    "apply_liger_kernel_to_gemma3",
     "apply_liger_kernel_to_gemma3_text",
+    "apply_liger_kernel_to_gemma3n",
+    "apply_liger_kernel_to_gemma4",
+    "apply_liger_kernel_to_gemma4_text",
+    "apply_liger_kernel_to_gpt_oss",
+    "apply_liger_kernel_to_granite",
     "apply_liger_kernel_to_llama",
+    "apply_liger_kernel_to_llama4",
+    "apply_liger_kernel_to_mistral",
+    "apply_liger_kernel_to_mixtral",
+    "apply_liger_kernel_to_mllama",
+    "apply_liger_kernel_to_olmo2",
+    "apply_liger_kernel_to_olmo3",
+    "apply_liger_kernel_to_paligemma",
+    "apply_liger_kernel_to_phi3",
     "apply_liger_kernel_to_qwen2",
+    "apply_liger_kernel_to_qwen2_5_vl",
+    "apply_liger_kernel_to_qwen2_moe",
+    "apply_liger_kernel_to_qwen2_vl",
     "apply_liger_kernel_to_qwen3",
+    "apply_liger_kernel_to_qwen3_5",
+    "apply_liger_kernel_to_qwen3_5_moe",
+    "apply_liger_kernel_to_qwen3_moe",
+    "apply_liger_kernel_to_qwen3_next",
+    "apply_liger_kernel_to_qwen3_vl",
+    "apply_liger_kernel_to_qwen3_vl_moe",
+    "apply_liger_kernel_to_smollm3",
     "patch",
     "report",
     "unpatch",

@@ -9,6 +9,8 @@ from liger_patch import ops
 from liger_patch.hf.layout import Layout
 from liger_patch.kernels import few_rows, launcher
 from liger_patch.ops._decoder_layer import decoder_layer
+from liger_patch.ops._experts import clamped_glu, mixture
+from liger_patch.ops._gated_norm import gated_rms_norm
 from liger_patch.ops._layer_passes import Call
 from liger_patch.reference.layer import Adapter, Positions
 from liger_patch.testing import targets
@@ -110,6 +112,20 @@ def test_the_linears_of_a_decoding_step_fit(target):
     assert len(kernels) == 3
     for kernel in kernels if target == "sm_90" else ():
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
+
+
+@each_target
+def test_the_kernels_of_experts_and_delta_layers_fit(target):
+    with compiling(target) as kernels:
+        for tokens in (32, 301):
+            x, weights = randn(tokens, 2048, dtype=BF16), randn(tokens, 8)
+            mixed = mixture(
+                x, randint(9, tokens, 8), weights, 9, lambda rows, *_: clamped_glu(rows, 1.7, 7.0).repeat(1, 2)
+            )
+            gated_rms_norm(mixed.view(-1, 128), x.view(-1, 128), randn(128, dtype=BF16), 1e-6).sum().backward()
+    assert len(kernels) == 8
+    for kernel in kernels if target == "sm_90" else ():
+        assert targets.usage(kernel).spilled_bytes == 0 and targets.usage(kernel).wide_loads, kernel.name
 
 
 @each_target

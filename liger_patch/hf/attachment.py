@@ -61,7 +61,7 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
     cls = stock_class(type(module))
     if not issubclass(cls, expected):
         return f"it is a {cls.__name__}"
-    for name in ("forward", "_norm"):
+    for name in ("forward", "_norm", "_apply_gate"):
         if unwrapped(getattr(cls, name, None)) is not unwrapped(getattr(expected, name, None)):
             return f"{cls.__name__} has its own {name}"
     return None if reaches_class_forward(module) else "its forward was replaced on the instance"
@@ -120,6 +120,13 @@ def linear_obstacle(name: str, module: Any) -> str | None:
     if type(weight) not in (nn.Parameter, Tensor) or "bias" not in module._parameters or weight.is_meta:
         return f"the weight of {name} is sharded, quantised or not loaded"
     return None
+
+
+def twin_of(module: nn.Module, **changes: Any) -> Any:
+    """A shallow copy for one call, with other attributes, so that the module itself holds no state of the call."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, **changes)
+    return twin
 
 
 def _set_class(module: nn.Module, cls: Any) -> None:

@@ -3,29 +3,26 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from liger_patch import ops
-from liger_patch.hf import keyless, masks
-from liger_patch.hf.rebinding import rebind
+from liger_patch.hf import keyless, masks, rotary
+from liger_patch.hf.rebinding import rebind, with_softmax
 from liger_patch.log import warn_once
 
 
-def attention_members(stock: Any, rope: bool, attention: bool, normalizer: str | None) -> dict[str, Any]:
+def attention_members(
+    stock: Any, rope: bool, attention: bool, normalizer: str | None, rotation: str = "halves"
+) -> dict[str, Any]:
     """`normalizer` is the op that takes the place of eager attention's softmax, if one does."""
-    scope, names = inspect.unwrap(stock.forward).__globals__, {}
-    if rope:
-        names["apply_rotary_pos_emb"] = ops.rope
+    scope, names = inspect.unwrap(stock.forward).__globals__, dict([rotary.KINDS[rotation]] * rope)
     if normalizer:
-        functional = SimpleNamespace(**vars(nn.functional) | {"softmax": getattr(ops, normalizer)})
-        with_ours = SimpleNamespace(**vars(nn) | {"functional": functional})
-        names["eager_attention_forward"] = rebind(scope["eager_attention_forward"], {"nn": with_ours})
+        names["eager_attention_forward"] = with_softmax(scope["eager_attention_forward"], getattr(ops, normalizer))
     if attention:
         names["ALL_ATTENTION_FUNCTIONS"] = _AlwaysOurs(scope["ALL_ATTENTION_FUNCTIONS"], normalizer == "sparsemax")
     return {
@@ -61,7 +58,8 @@ def _attend(
     blind = call.pop(keyless.KEYWORD, None)
     needs_scores = sparse or call.get("output_attentions", module.config.output_attentions)
     if compact and not needs_scores and not call.get("dropout"):
-        out = _on_kernel(q, k, v, mask, call.get("scaling"), call.get("softcap")).transpose(1, 2)
+        settings = {"scale": call.get("scaling"), "softcap": call.get("softcap"), "sinks": call.get("s_aux")}
+        out = _on_kernel(q, k, v, mask, settings).transpose(1, 2)
         if blind is not None:
             out = blind.mend(out, mask, q, k.shape[2], lambda some, closed: eager(module, some, k, v, closed, **call))
         return out, None
@@ -74,9 +72,9 @@ def _attend(
         return loaded(module, q, k, v, mask, **call)
     if not needs_scores:
         warn_once(f"attention takes a slower path for {'dropout' if compact else 'a mask that is not key ranges'}")
-    # SDPA has no softcap, and drops one without a word.
-    if needs_scores or call.get("softcap") is not None or loaded is eager:
-        causal = loaded is not eager and call.get("is_causal", module.is_causal)
+    # SDPA has neither a softcap nor sinks, and drops them without a word.
+    if needs_scores or call.get("softcap") is not None or call.get("s_aux") is not None or loaded is eager:
+        causal = loaded is not eager and call.get("is_causal", getattr(module, "is_causal", True))
         return eager(module, q, k, v, _additive(mask, q, k.shape[2], causal), **call)
     if compact:
         mask = None if mask.shape[3] == 0 and q.shape[2] == k.shape[2] else masks.to_dense(mask, k.shape[2])
@@ -93,9 +91,13 @@ def _additive(mask: Tensor | None, q: Tensor, keys: int, causal: bool) -> Tensor
     return q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min) if mask.dtype == torch.bool else mask
 
 
-def _on_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-    ranges = mask[:, 0] if mask.shape[3] else None
-    if q.shape[2] == 1 and not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+def _on_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, settings: dict[str, Any]) -> Tensor:
+    ranges, operands = mask[:, 0] if mask.shape[3] else None, (q, k, v, settings["sinks"])
+    if q.shape[2] == 1 and not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
         starts, lengths = (None, None) if ranges is None else ranges[:, 0].unbind(1)
-        return ops.decode_attention(q, k, v, starts=starts, lengths=lengths, scale=scale, softcap=softcap)
-    return ops.attention(q, k, v, causal=ranges is None, key_ranges=ranges, scale=scale, softcap=softcap)
+        return ops.decode_attention(q, k, v, starts=starts, lengths=lengths, **settings)
+    return ops.attention(q, k, v, causal=ranges is None, key_ranges=ranges, **settings)
+
+
+def dropout_of(attention: Any) -> float:
+    return attention.__dict__.get("attention_dropout") or attention.__dict__.get("dropout") or 0

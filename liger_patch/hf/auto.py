@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto import modeling_auto
 
 from liger_patch.hf import options
-from liger_patch.hf.families import FAMILIES, unsupported
+from liger_patch.hf.families import family_of, unsupported
 from liger_patch.hf.patcher import patch
 
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token", "gguf_file")
 
 
 class AutoLigerModel:
-    """`AutoModelForCausalLM`, also taking the options of `patch`."""
+    """`AutoModelForCausalLM`, or for a model that this lacks `AutoModelForImageTextToText`, with `patch`'s options."""
 
     def __init__(self) -> None:
         raise TypeError("use AutoLigerModel.from_pretrained(...) or AutoLigerModel.from_config(...)")
@@ -22,20 +23,18 @@ class AutoLigerModel:
         ours = _take_options(kwargs)
         # The config is read first, so that an unsupported model is refused before its weights are downloaded.
         if isinstance(kwargs.get("config"), PreTrainedConfig):
-            _check_supported(kwargs["config"].model_type)
+            auto = _auto_class(kwargs["config"].model_type)
         else:
             hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
-            _check_supported(
-                PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0].get("model_type")
-            )
+            config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0]
+            auto = _auto_class(config.get("model_type"))
         kwargs.setdefault("use_kernels", False)  # transformers' hub kernels would take the places of ours
-        return patch(AutoModelForCausalLM.from_pretrained(pretrained_model_name_or_path, *args, **kwargs), **ours)
+        return patch(auto.from_pretrained(pretrained_model_name_or_path, *args, **kwargs), **ours)
 
     @classmethod
     def from_config(cls, config: Any, **kwargs: Any) -> Any:
         ours = _take_options(kwargs)
-        _check_supported(getattr(config, "model_type", None))
-        return patch(AutoModelForCausalLM.from_config(config, **kwargs), **ours)
+        return patch(_auto_class(getattr(config, "model_type", None)).from_config(config, **kwargs), **ours)
 
 
 def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +47,9 @@ def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def _check_supported(model_type: str | None) -> None:
-    if model_type is not None and model_type not in FAMILIES:  # an adapter's folder names no type
+def _auto_class(model_type: str | None) -> Any:
+    if model_type is not None and family_of(model_type) is None:  # an adapter's folder names no type
         raise unsupported(f"model type {model_type!r}")
+    images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForImageTextToText if images and not causal else AutoModelForCausalLM

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, kept, masks, padding_free, survey
+from liger_patch.hf import decoder_layer, dense_masks, kept, masks, padding_free, survey
 from liger_patch.hf.attachment import reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.rebinding import callees, rebind
@@ -20,11 +20,13 @@ from liger_patch.ops import _layer_graphs as graphs
 from liger_patch.ops._dispatch import autocast_dtype
 
 
-def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: bool = True) -> dict[str, Any]:
-    builders = {name: builder for name, builder in callees(stock.forward).items() if name in masks.BUILDERS}
-    compact = rebind(
-        stock.forward, {name: functools.partial(masks.build, builder) for name, builder in builders.items()}
-    )
+def decoder_members(
+    stock: Any, drops_padding: bool | str = True, cuda_graphs: bool = True, any_shape: bool = True
+) -> dict[str, Any]:
+    """`any_shape` says that the decoder treats each token alone, apart from attention and its positions."""
+    ways = dict.fromkeys(masks.BUILDERS, masks.build) | {"create_chunked_causal_mask": dense_masks.chunked}
+    builders = {name: builder for name, builder in callees(stock.forward).items() if name in ways}
+    compact = rebind(stock.forward, {name: functools.partial(ways[name], each) for name, each in builders.items()})
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
 
     @functools.wraps(stock.forward)
@@ -34,10 +36,12 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             kept.release(self, training=False)
         reason, usual = _obstacle(self, call), len(call) == len(args) + len(kwargs)
-        if not (reason or torch.compiler.is_compiling()) and usual and _is_whole_batch(self, call):
+        if any_shape and usual and not (reason or torch.compiler.is_compiling()) and _is_whole_batch(self, call):
             return _run(self, compact, call, surveyed, drops_padding, cuda_graphs)
         if surveyed is not None and surveyed.as_if_cached:
             kwargs["use_cache"] = True  # it decides whether packed documents are kept apart
+        if usual and not torch.compiler.is_compiling() and (mask := dense_masks.given(self, call)) is not None:
+            return stock.forward(self, **call | kwargs | {"attention_mask": mask})
         if reason:
             warn_once(f"attention is left alone: {reason}")
         return (stock.forward if reason else compact)(self, *args, **kwargs)
@@ -50,7 +54,13 @@ def decoder_members(stock: Any, drops_padding: bool | str = True, cuda_graphs: b
         kept.release(self)  # `.cpu()` is meant to leave the GPU empty
         return stock._apply(self, *args, **kwargs)
 
-    return {"forward": forward, "train": train, "_apply": _apply, "_liger_drops_padding": drops_padding}
+    return {
+        "forward": forward,
+        "train": train,
+        "_apply": _apply,
+        "_liger_drops_padding": drops_padding,
+        "_liger_any_shape": any_shape,
+    }
 
 
 masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where models pickled by 0.1.0 look for it
@@ -182,6 +192,8 @@ def _restored(decoder: Any, layout: Layout, output: Any) -> Any:
         output["hidden_states"] = tuple(
             x if x is None else output.last_hidden_state if x is last else restore(x) for x in output.hidden_states
         )
+    if output.get("router_logits") is not None:
+        output["router_logits"] = tuple(restore(x[None]).flatten(0, 1) for x in output.router_logits)
     return output
 
 

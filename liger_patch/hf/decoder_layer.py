@@ -12,6 +12,7 @@ from transformers import DynamicCache, StaticCache
 from liger_patch import registry
 from liger_patch.hf import keyless, layers, lora, masks
 from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
+from liger_patch.hf.attention import dropout_of
 from liger_patch.log import warn_once
 from liger_patch.ops import _decoder_layer as fused
 from liger_patch.ops._dispatch import autocast_dtype
@@ -137,6 +138,8 @@ def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> C
         return None
     assert not isinstance(found, str)
     mask, (cos, sin) = keywords["attention_mask"], keywords["position_embeddings"]
+    if not layer._modules["self_attn"].__dict__.get("use_rope", True):  # every fourth of SmolLM3's
+        cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
     positions = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None)
     return Call(positions, *found, dtype, recompute)
 
@@ -161,7 +164,7 @@ def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
         and cos.shape == sin.shape
         and cos.shape[0] in (1, x.shape[0])
         and cos.shape[1:] == (x.shape[1], attention.head_dim)
-        and not (attention.training and attention.attention_dropout)
+        and not (attention.training and dropout_of(attention))
         and not (
             call.get("output_attentions") or ("output_attentions" not in call and attention.config.output_attentions)
         )

@@ -10,7 +10,9 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from liger_patch.hf import decoder_layer, kept, masks, survey, token_loop
 from liger_patch.hf.attachment import is_attached, is_hooked, linear_obstacle, reaches_class_forward
+from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.layout import Layout
+from liger_patch.hf.padding_free import is_known
 from liger_patch.hf.stepper import Stepper
 from liger_patch.log import warn_once
 from liger_patch.ops import _capture
@@ -55,7 +57,7 @@ def obstacle(model: Any) -> str | None:
         if (
             is_hooked(module, _only_asks_for_gradients)
             or "forward" in vars(module)
-            or not type(module).__module__.startswith(("torch.nn.", "transformers."))
+            or not is_known(module, ("torch.nn.", "transformers."))
         ):
             return f"{name} is hooked or replaced"
     if any(kind in str(getattr(model.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
@@ -67,7 +69,7 @@ def obstacle(model: Any) -> str | None:
         found = decoder_layer.read(layer)
         if reason := found if isinstance(found, str) else misfit(x, autocast_dtype(x), *found):
             return f"in a layer, {reason}"
-        if layer.training and layer.self_attn.attention_dropout:
+        if layer.training and dropout_of(layer.self_attn):
             return "attention has dropout"
     return None
 

@@ -13,16 +13,18 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
 from liger_patch.hf import decoder, generation, keyless, masks, survey
-from liger_patch.hf.attachment import is_attached, linear_obstacle
+from liger_patch.hf.attachment import is_attached, is_bare, linear_obstacle, twin_of
+from liger_patch.hf.families import decoder_of
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
 
 
-def causal_lm_members(stock: Any) -> dict[str, Any]:
+def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
+    """`checked` says that `forward` is the family's own, and so hands unknown keywords down."""
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
-    takes_any_keyword = stock.forward.__module__.startswith("transformers.")
+    takes_any_keyword = checked or stock.forward.__module__.startswith("transformers.")
 
     # What to fuse is read from the model at each call: accelerate's autocast wrapper keeps this function for good.
     @functools.wraps(stock.forward)
@@ -33,7 +35,7 @@ def causal_lm_members(stock: Any) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if takes_any_keyword and is_attached(self.base_model):
+        if takes_any_keyword and is_attached(decoder_of(self)):
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
             kwargs |= _for_the_decoder(self, given)
         loss_op = self.__dict__.get("_liger_loss")
@@ -41,7 +43,7 @@ def causal_lm_members(stock: Any) -> dict[str, Any]:
 
     def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
         builder = getattr(stock, "create_masks_for_generate", masking_utils.create_masks_for_generate)
-        ready = is_attached(self.base_model) and masks.obstacle(self.base_model) is None
+        ready = getattr(self.base_model, "_liger_any_shape", False) and masks.obstacle(self.base_model) is None
         return masks.build(builder, **arguments) if ready else builder(**arguments)
 
     # accelerate undoes its wrapper by following `__wrapped__`, and must stop here.
@@ -60,22 +62,30 @@ def head_obstacle(model: Any) -> str | None:
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         if any(getattr(group, "_reshard_after_forward", True) for group in groups):
             return "FSDP frees lm_head's weight after the forward pass, before outputs.logits could be read"
-    return linear_obstacle("lm_head", model.lm_head)
+    if (owner := owner_of_head(model)) is not model and not is_bare(owner):
+        return "language_model is hooked"
+    return linear_obstacle("lm_head", owner.lm_head)
+
+
+def owner_of_head(model: Any) -> Any:
+    """The model itself or, in Llama 4, its language model. None if neither has an `lm_head`."""
+    return next((x for x in (model, model._modules.get("language_model")) if hasattr(x, "lm_head")), None)
 
 
 def _with_our_loss(model: Any, loss_op: str) -> Any:
-    """A shallow twin of `model` for one call, with our head and loss. The model itself holds no state of the call."""
+    """A twin of `model` with our head and loss."""
     if reason := loss_obstacle(model):
         warn_once(f"loss is left alone: {reason}")
         return model
-    twin = object.__new__(type(model))
-    twin.__dict__.update(model.__dict__, _loss_function=_loss)
+    changes: dict[str, Any] = {}
     if loss_op == "linear_cross_entropy":
         if reason := head_obstacle(model):
             warn_once(f"the loss is not fused with the head: {reason}")
         else:
-            twin.__dict__["lm_head"] = functools.partial(defer, model.lm_head)
-    return twin
+            owner = owner_of_head(model)
+            changes = {"lm_head": functools.partial(defer, owner.lm_head)}
+            changes = changes if owner is model else {"language_model": twin_of(owner, **changes)}
+    return twin_of(model, _loss_function=_loss, **changes)
 
 
 def _loss(
@@ -94,9 +104,12 @@ def _loss(
     settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
     if isinstance(logits, LazyLogits):
         pending = logits.pending
-        if pending.values is None and (not pending.steps or _softcap(pending.steps)):
-            settings |= {"bias": pending.bias, "softcap": _softcap(pending.steps)}
-            hidden, rows = pending.hidden.flatten(0, -2), _labelled_rows(surveyed, pending.weight)
+        if pending.values is None and (understood := _divisor_and_softcap(pending.steps)):
+            (divisor, softcap), hidden, bias = understood, pending.hidden.flatten(0, -2), pending.bias
+            if divisor != 1:
+                hidden, bias = hidden / divisor, None if bias is None else bias / divisor
+            settings |= {"bias": bias, "softcap": softcap}
+            rows = _labelled_rows(surveyed, pending.weight)
             if rows is None:
                 return ops.linear_cross_entropy(hidden, pending.weight, targets, **settings).float()
             return linear_cross_entropy_of_rows(rows, hidden, pending.weight, targets, **settings).float()
@@ -119,9 +132,13 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     # Another loss may take no such keyword, and may read other positions.
     keywords: dict[str, Any] = {} if loss_obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and all(call.get(name) is None for name in masks.CACHE_NAMES)
-    if keywords and model.training and unasked and decoder.can_spare_cache(model.base_model, call):
+    if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call):
         keywords["use_cache"], surveyed.as_if_cached = False, True
-    if model.config._attn_implementation == "eager" and survey.is_matrix(mask) and survey.is_matrix(targets):
+    if (
+        decoder_of(model).config._attn_implementation == "eager"
+        and survey.is_matrix(mask)
+        and survey.is_matrix(targets)
+    ):
         labelled = surveyed.labelled()
         real = surveyed.values("mask")[:, -labelled.shape[1] :]
         if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
@@ -130,7 +147,7 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_keyless(model: Any, surveyed: survey.Survey) -> bool:
-    real, window = surveyed.values("mask"), getattr(model.config, "sliding_window", None)
+    real, window = surveyed.values("mask"), getattr(decoder_of(model).config, "sliding_window", None)
     return bool(Layout(real.shape, torch.device("cpu"), real, None).keyless(window).any())
 
 
@@ -143,8 +160,12 @@ def _labelled_rows(surveyed: Any, weight: Tensor) -> Tensor | None:
     return survey.upload(rows, weight.device) if len(rows) and 0 <= labels.min() <= labels.max() < len(weight) else None
 
 
-def _softcap(steps: Steps) -> float | None:
-    match steps:
-        case (("div", cap), ("tanh",), ("mul", again)) if cap == again and cap > 0:
-            return float(cap)
+def _divisor_and_softcap(steps: Steps) -> tuple[float, float | None] | None:
+    match [step for step in steps if step != ("float",)]:
+        case []:
+            return 1, None
+        case [("div", divisor)] if divisor >= 1:  # a smaller one could overflow the hidden states
+            return divisor, None
+        case [("div", cap), ("tanh",), ("mul", again)] if cap == again and cap > 0:
+            return 1, float(cap)
     return None

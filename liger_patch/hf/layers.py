@@ -8,6 +8,7 @@ from transformers import activations
 from liger_patch import ops
 from liger_patch.hf.attachment import is_bare
 from liger_patch.log import warn_once
+from liger_patch.ops._glu import glu, joined_glu
 from liger_patch.reference.layer import Norm
 
 # An activation's class -> "silu", or the `approximate` of its GELU.
@@ -22,16 +23,18 @@ _ACTIVATIONS = {
 
 def norm_members(stock: Any, offset: float, cast_first: bool) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return ops.rms_norm(hidden_states, self.weight, _eps(self), offset=offset, cast_first=cast_first)
+        return ops.rms_norm(
+            hidden_states, getattr(self, "weight", None), eps_of(self), offset=offset, cast_first=cast_first
+        )
 
     return {"forward": forward, "_liger_kind": (offset, cast_first)}
 
 
 def norm_settings(norm: Any) -> Norm:
-    return Norm(float(_eps(norm)), *norm._liger_kind)
+    return Norm(float(eps_of(norm)), *norm._liger_kind)
 
 
-def _eps(norm: Any) -> float:
+def eps_of(norm: Any) -> float:
     return norm.variance_epsilon if "variance_epsilon" in norm.__dict__ else norm.eps
 
 
@@ -40,18 +43,25 @@ def mlp_members(stock: Any) -> dict[str, Any]:
         if reason := mlp_obstacle(self):
             warn_once(f"mlp is left alone: {reason}")
             return stock.forward(self, x)
-        gate, up, kind = self.gate_proj(x), self.up_proj(x), activation_of(self)
-        return self.down_proj(ops.swiglu(gate, up) if kind == "silu" else ops.geglu(gate, up, approximate=kind))
+        if "gate_up_proj" in self._modules:
+            return self.down_proj(joined_glu(self.gate_up_proj(x), activation_of(self)))
+        gate = self.gate_proj(x)
+        gate = self._gaussian_topk(gate) if self.__dict__.get("activation_sparsity") else gate  # Gemma 3n's
+        return self.down_proj(glu(gate, self.up_proj(x), activation_of(self)))
 
     return {"forward": forward}
 
 
 def mlp_obstacle(mlp: Any) -> str | None:
-    activation = mlp.act_fn
+    activation = _activation(mlp)
     if type(activation) not in _ACTIVATIONS:
         return f"there is no kernel for its activation, {type(activation).__name__}"
     return None if is_bare(activation) else "its activation is hooked"
 
 
 def activation_of(mlp: Any) -> str:
-    return _ACTIVATIONS[type(mlp.act_fn)]
+    return _ACTIVATIONS[type(_activation(mlp))]
+
+
+def _activation(mlp: Any) -> Any:
+    return mlp.activation_fn if "activation_fn" in mlp._modules else getattr(mlp, "act_fn", None)

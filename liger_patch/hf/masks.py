@@ -38,16 +38,18 @@ def to_dense(mask: Tensor, keys: int) -> Tensor:
     return (key >= mask[..., :1]) & (key < mask[..., 1:])
 
 
-def obstacle(decoder: Any) -> str | None:
-    """Why the layers cannot be given compact masks, if they cannot. This runs at every call."""
+def obstacle(decoder: Any, causal: bool = True) -> str | None:
+    """Why the layers cannot be given compact masks, or `causal` ones, if they cannot. This runs at every call."""
     name = decoder.config._attn_implementation
     if not is_replaceable(ALL_ATTENTION_FUNCTIONS.get(name)):
         return f"the implementation {name!r} is not one of transformers' plain ones"
     for layer in decoder.layers:
         attention: Any = getattr(layer, "self_attn", None)
+        if attention is None and (hasattr(layer, "linear_attn") or hasattr(layer, "cross_attn")):
+            continue  # these have masks of their own
         if not getattr(attention, "_liger_compact", False) or not reaches_class_forward(attention):
             return "not every layer is patched, and they share one mask"
-        if not attention.is_causal:
+        if causal and not getattr(attention, "is_causal", True):
             return "it is not causal"
     return None
 
@@ -64,6 +66,8 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     if isinstance(layout := arguments.get("attention_mask"), Layout):
         if not understood:
             raise RuntimeError(f"{builder.__name__} was given arguments that key ranges cannot describe")
+        if arguments.get("position_ids") is None and "flash" not in (config._attn_implementation or ""):
+            layout.starts = None  # GPT-OSS does not look for packed documents in every release
         return layout.mask(config.sliding_window if "sliding" in builder.__name__ else None)
     if not understood or not getattr(config, "is_causal", True):
         return builder(**arguments)

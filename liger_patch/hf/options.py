@@ -23,6 +23,7 @@ class Options:
     lora: bool = True
     cuda_graphs: bool = True
     fast_generate: bool = True
+    softplus: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -37,11 +38,13 @@ class Options:
         }
         on["layer"] = all(on[part] for part in LAYER_PARTS) and self.attention_normalizer == "softmax"
         on["padding_free"] = bool(self.padding_free) and self.attention and self.attention_normalizer == "softmax"
+        on |= {"experts": on["mlp"], "router": self.softmax, "decay_gate": self.softplus, "gated_norm": self.rms_norm}
         return tuple(part for part, wanted in on.items() if wanted)
 
 
 NAMES = tuple(field.name for field in fields(Options))
 PARTS = Options().parts
+RARE_PARTS = PARTS[-4:]  # reported only for a family that has them
 NORMALIZERS = ("softmax", "sparsemax")
 
 

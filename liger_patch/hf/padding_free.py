@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf.attachment import has_only_plumbing
+from liger_patch.hf.attachment import has_only_plumbing, is_attached
+from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
 
@@ -29,7 +30,7 @@ def obstacle(decoder: Any) -> str | None:
         return "a loss has used the outputs at padded positions"
     for layer in decoder.layers:
         attention = layer.self_attn
-        if attention._liger_sparse or (attention.training and attention.attention_dropout):
+        if attention._liger_sparse or (attention.training and dropout_of(attention)):
             return "attention forms its scores, for sparsemax or dropout"
     pending = [(name, module) for name, module in decoder._modules.items() if name != "embed_tokens"]
     for name, module in pending:
@@ -37,10 +38,16 @@ def obstacle(decoder: Any) -> str | None:
             continue
         if not has_only_plumbing(module):
             return f"{name} is hooked"
-        if not type(module).__module__.startswith(_TOKEN_WISE):
+        if not is_known(module, _TOKEN_WISE):
             return f"{name} is a {type(module).__name__}, which may look across tokens"
         pending += module._modules.items()
     return None
+
+
+def is_known(module: nn.Module, packages: tuple[str, ...]) -> bool:
+    """From one of the `packages`, or a part of an added family that has been through the check against stock."""
+    cls = type(module)
+    return cls.__module__.startswith(packages) or is_attached(module) or cls.__name__.endswith("RotaryEmbedding")
 
 
 def apply(decoder: Any, layout: Layout, labelled: Any, positions: Any, dtype: torch.dtype) -> None:

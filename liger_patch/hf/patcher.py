@@ -1,5 +1,6 @@
 """`patch` and `unpatch`, for one model and for every model of a family in the process."""
 
+import functools
 import gc
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -8,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from liger_patch import registry
-from liger_patch.hf import head, parts, verification
+from liger_patch.hf import head, parts, probe, verification
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import Options, parse
 from liger_patch.hf.parts import Placement
@@ -44,7 +45,9 @@ def unpatch(model: nn.Module | None = None) -> nn.Module | None:
             _restore(each)
         return model
     for family in list(_process_wide):
-        del _process_wide[family], family.cls("PreTrainedModel").post_init
+        del _process_wide[family]
+        if vars(base := family.cls("PreTrainedModel")).get("post_init") is _post_init(base):  # two may share it
+            del base.post_init
         for each in _living(family):
             if (record := record_of(each)) and record.process_wide:
                 _restore(each)
@@ -56,15 +59,20 @@ def patch_process(family: Family, options: Options) -> None:
     living = _living(family)
     single = [model for model in living if (record := record_of(model)) and not record.process_wide]
     skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
-    apply([(model, family) for model in living if model not in skipped], options, process_wide=True)
+    apply([find_models(model)[0] for model in living if model not in skipped], options, process_wide=True)
     base = family.cls("PreTrainedModel")
+    _process_wide[family], base.post_init = options, _post_init(base)
 
+
+@functools.cache
+def _post_init(base: Any) -> Any:
     def post_init(self: Any) -> None:
         super(base, self).post_init()
-        if family.includes(self) and not verification.is_probe(self):
-            apply([(self, family)], _process_wide[family], process_wide=True)
+        for family, options in _process_wide.items():
+            if family.includes(self) and not probe.is_probe(self):
+                apply(find_models(self), options, process_wide=True)
 
-    _process_wide[family], base.post_init = options, post_init
+    return post_init
 
 
 def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
@@ -87,7 +95,7 @@ def plan(model: Any, family: Family, options: Options) -> dict[str, Placement]:
         failed = failed | {"attention": failed["softmax"]}
     return {
         part: Placement([], [failed[part]]) if part in failed else parts.place(model, family, part)
-        for part in options.parts
+        for part in parts.of(family, options.parts)
     }
 
 
@@ -123,4 +131,4 @@ def _living(family: Family) -> list[Any]:
     base = family.cls("PreTrainedModel")
     # By type, since `isinstance` would wake every lazy proxy in the process.
     models = [each for each in gc.get_objects() if issubclass(type(each), base)]
-    return [model for model in models if family.includes(model) and not verification.is_probe(model)]
+    return [model for model in models if family.includes(model) and not probe.is_probe(model)]

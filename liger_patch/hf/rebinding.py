@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 
 def rebind(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
     """A twin of `function` with a private copy of its globals. Decorators are rebuilt around the twin."""
@@ -21,6 +23,13 @@ def rebind(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(twin, function)
+
+
+def with_softmax(function: Any, softmax: Callable[..., Any]) -> Callable[..., Any]:
+    """A twin of `function` that finds `softmax` in place of `torch.nn.functional`'s, by whichever path."""
+    functional = types.SimpleNamespace(**vars(torch.nn.functional) | {"softmax": softmax})
+    nn = types.SimpleNamespace(**vars(torch.nn) | {"functional": functional})
+    return rebind(function, {"F": functional, "nn": nn, "torch": types.SimpleNamespace(**vars(torch) | {"nn": nn})})
 
 
 def callees(function: Any) -> dict[str, Any]:

@@ -7,12 +7,15 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, patcher
+from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, parts, patcher
 from liger_patch.hf.attachment import is_attached
+from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
 from liger_patch.hf.parts import Placement, decoders
 from liger_patch.ops._decoder_layer import on_kernels
+
+_OPS = {"router": "softmax", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,12 @@ def report(model: nn.Module) -> Report:
 def _entries(model: Any, family: Family) -> list[Entry]:
     title = f"{type(model).__name__} on {model.device}, {model.dtype}"
     if (record := patcher.record_of(model)) is None:
-        return [Entry(title, part, 0, None, None, ("the model is not patched",)) for part in PARTS]
+        return [Entry(title, part, 0, None, None, ("the model is not patched",)) for part in parts.of(family, PARTS)]
     placements = patcher.plan(model, family, record.options)
-    entries = {part: _entry(model, family, record.options, title, part, placements.get(part)) for part in PARTS}
+    entries = {
+        part: _entry(model, family, record.options, title, part, placements.get(part))
+        for part in parts.of(family, PARTS)
+    }
     adapted = sum(map(lora.is_lora, model.modules()))
     found = [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
     if "_liger_generates" in vars(model) and entries["layer"].modules:
@@ -72,7 +78,7 @@ def _entry(model: Any, family: Family, options: Options, title: str, part: str, 
     refusals = Counter([*placement.refusals, *filter(None, obstacles.values())])
     notes = [f"{n} left alone, as {why}" if running else why for why, n in refusals.items()]
     if not running:
-        return Entry(title, part, 0, None, None, tuple(notes or ["the model has none"]))
+        return Entry(title, part, 0, None, None, tuple(notes or [placement.unfit or "the model has none"]))
     if part == "layer":
         fused = on_kernels(model.device, model.dtype)
         notes.append(
@@ -113,13 +119,20 @@ def _lora_entry(model: Any, title: str, adapted: int, layer: Entry) -> Entry:
 
 
 def _mask_obstacle(model: Any, family: Family) -> str | None:
-    return next(filter(None, map(masks.obstacle, decoders(model, family))), None)
+    causal = family.model_type != "paligemma"  # which brings a mask of its own to each call
+    return next(filter(None, (masks.obstacle(each, causal) for each in decoders(model, family))), None)
 
 
 def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tuple[str, ...], list[str]]:
     """The op that `module` calls for `part`, the traits of that call, and any remarks."""
-    if part == "mlp":
-        return "swiglu" if layers.activation_of(module) == "silu" else "geglu", (), []
+    if part in ("mlp", "experts"):
+        return (
+            "geglu" if not layers.mlp_obstacle(module) and layers.activation_of(module) != "silu" else "swiglu",
+            (),
+            [],
+        )
+    if part in _OPS:
+        return _OPS[part], (), []
     if part == "softmax":
         return options.attention_normalizer, (), ["where the scores are formed, as for output_attentions"]
     if part == "padding_free":
@@ -131,7 +144,8 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
         if options.attention_normalizer != "softmax":
             return options.attention_normalizer, (), ["the scores are formed"]
         traits = ("softcap",) * (getattr(module, "attn_logit_softcapping", None) is not None)
-        remarks = ["in training, dropout takes torch's slower path"] if module.attention_dropout else []
+        remarks = ["in training, dropout takes torch's slower path"] if dropout_of(module) else []
+        traits += ("sinks",) * hasattr(module, "sinks")
         return part, traits + ("huge_head",) * (module.head_dim > 256), remarks
     if part == "loss":
         reason = head.head_obstacle(model) if options.fused_linear_cross_entropy else "switched off"

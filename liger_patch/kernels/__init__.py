@@ -7,7 +7,9 @@ if HAS_TRITON:
         attention,
         cross_entropy,
         dropout,
+        experts,
         few_rows,
+        gated_norm,
         glu,
         glu_product,
         head_rope,
@@ -21,6 +23,6 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "dropout", "few_rows", "glu", "glu_product", "head_rope", "residual", "rms_norm",
-        "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "attention", "cross_entropy", "dropout", "experts", "few_rows", "gated_norm", "glu", "glu_product", "head_rope",
+        "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
     ]

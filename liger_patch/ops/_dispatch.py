@@ -46,6 +46,18 @@ def select(op: str, traits: tuple[str, ...] = (), /, **tensors: Tensor | None) -
     return registry.choose(op, device, dtype, traits) if first.numel() else getattr(reference, op)
 
 
+def fusable(ops: tuple[str, ...], *tensors: Tensor) -> bool:
+    """Whether a kernel outside the registry may stand in for `ops` on these. torch.compile does its own fusing."""
+    device = tensors[0].device
+    return not torch.compiler.is_compiling() and all(
+        type(x) in (Tensor, nn.Parameter)
+        and x.numel()
+        and x.device == device
+        and registry.all_on_triton(ops, device, x.dtype)
+        for x in tensors
+    )
+
+
 def present(**options: object) -> tuple[str, ...]:
     """The names of the options in use, as the traits of a call."""
     return tuple([name for name, value in options.items() if value is not None and value is not False])

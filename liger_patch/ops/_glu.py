@@ -5,7 +5,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import define, first_order_only, select
+from liger_patch.ops._dispatch import define, first_order_only, fusable, select
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -27,6 +27,19 @@ def geglu(gate: Tensor, up: Tensor, *, approximate: str = "tanh") -> Tensor:
     return select("geglu", gate=gate, up=up)(gate, up, approximate)
 
 
+def glu(gate: Tensor, up: Tensor, kind: str) -> Tensor:
+    """Either of the two, by a key of `ACTIVATIONS`. Not public."""
+    return swiglu(gate, up) if kind == "silu" else geglu(gate, up, approximate=kind)
+
+
+def joined_glu(gate_up: Tensor, kind: str) -> Tensor:
+    """`glu` of the two halves of the last dimension, whose gradients then need no joining. Not public."""
+    if gate_up.shape[-1] % 2 or not fusable(("swiglu", "geglu"), gate_up):
+        return glu(*gate_up.chunk(2, -1), kind)  # type: ignore[call-arg]
+    rows = gate_up.flatten(0, -2).contiguous()
+    return _JoinedGlu.apply(rows, ACTIVATIONS[kind]).view(*gate_up.shape[:-1], -1)
+
+
 def _check(op: str, gate: Tensor, up: Tensor) -> None:
     check.rows(op, "gate", gate)
     check.tensor(op, "up", up, gate.shape)
@@ -44,6 +57,22 @@ class _Glu(torch.autograd.Function):
         first_order_only("swiglu" if ctx.activation == "silu" else "geglu")
         gate, up = ctx.saved_tensors
         return *kernels.glu.backward(dy, gate, up, ctx.activation), None
+
+
+class _JoinedGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, activation: str) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.activation = activation
+        return kernels.glu.forward_joined(gate_up, activation)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        first_order_only("swiglu" if ctx.activation == "silu" else "geglu")
+        (gate_up,) = ctx.saved_tensors
+        dgate_up = torch.empty_like(gate_up)
+        kernels.glu.backward_joined(dgate_up, dy.contiguous(), gate_up, ctx.activation, False)
+        return dgate_up, None
 
 
 define("swiglu", lambda gate, up: _Glu.apply(gate, up, "silu"))

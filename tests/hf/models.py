@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from liger_patch import patch
-from liger_patch.hf.families import FAMILIES
 from liger_patch.testing.accuracy import assert_accurate
 from tests.support import DEVICE, FP32, tensor
 
-each_family = pytest.mark.parametrize("family", FAMILIES)
+DENSE = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+each_family = pytest.mark.parametrize("family", DENSE)
 VOCABULARY = 64
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 # Windows and caps are small enough to make a difference.
