@@ -1,0 +1,63 @@
+"""`liger-patch check`: one copy of the user's model, run as stock and patched in turn."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from liger_patch import registry
+from liger_patch.hf import patch, report, unpatch
+from liger_patch.hf.check import comparison, loading, timing
+from liger_patch.hf.check.errors import BadInput, Unfinished, is_out_of_memory
+
+__all__ = ["BadInput", "Unfinished", "run"]
+
+
+def run(
+    source: str, fresh: bool, layers: int | None, length: int | None, dtype: str | None, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    """What the command prints, as plain values."""
+    try:
+        registry.backend()
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    dtype, length = dtype or ("bfloat16" if on_gpu else "float32"), length or (512 if on_gpu else 64)
+    try:
+        progress(f"loading {source}")
+        model, fresh, notes = loading.load(source, fresh, layers, device, getattr(torch, dtype))
+        progress("patching")
+        parts = report(patch(model))
+        unpatch(model)
+        comparisons = comparison.compare(model, length, getattr(torch, dtype), notes, progress)
+        step = timing.measure(model, length, progress) if on_gpu else None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Unfinished(
+            "out of memory. The check keeps the weights in float32 on the device, and their gradients on the host: "
+            f"4 bytes a parameter on each. Keep fewer layers, as with --layers {max((layers or 8) // 2, 1)}, "
+            f"or lower --length from {length}"
+        ) from error
+    on_triton = any(entry.modules and entry.implementation == "triton" for entry in parts.entries)
+    if not any(entry.modules for entry in parts.entries):
+        notes.append("every part was left alone, so stock was compared with itself")
+    return {
+        "model": source,
+        "class": type(model).__name__,
+        "weights": "fresh" if fresh else "pretrained",
+        "layers": model.config.get_text_config().num_hidden_layers,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
+        "dtype": dtype,
+        "length": length,
+        "kernels": "none" if not on_triton else "compiled" if on_gpu else "interpreted",
+        "report": str(parts),
+        "parts": [dataclasses.asdict(entry) for entry in parts.entries],
+        "comparisons": comparisons,
+        "step": step,
+        "notes": notes,
+        "match": all(each["match"] for each in comparisons),
+    }

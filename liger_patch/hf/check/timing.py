@@ -1,0 +1,76 @@
+"""The time and the memory of a forward and a backward pass on a GPU."""
+
+import contextlib
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from liger_patch.hf import patch, unpatch
+from liger_patch.hf.check.errors import is_out_of_memory
+from liger_patch.hf.check.workload import Workload
+
+TOKENS = 4096
+WARM_UP, STEPS = 3, 7  # the first step compiles, and the second captures any graphs
+
+
+def measure(model: Any, length: int, progress: Callable[[str], None]) -> dict[str, Any]:
+    # Eager attention, or padding of our own choosing, would flatter the patch.
+    with contextlib.suppress(ValueError):  # some families have no SDPA
+        model.set_attn_implementation("sdpa")
+    rows = max(TOKENS // length, 1)
+    work = Workload(model, torch.ones(rows, length, dtype=torch.bool))
+    progress("timing stock")
+    stock = _cost(work)
+    progress("timing patched")
+    patch(model)
+    try:
+        patched = _cost(work)
+    finally:
+        unpatch(model)
+    return {
+        "rows": rows,
+        "length": length,
+        "attention": model.config.get_text_config()._attn_implementation,
+        "stock": stock,
+        "patched": patched,
+        "speedup": stock["ms"] / patched["ms"] if stock and patched else None,
+        "saved_gib": stock["peak_gib"] - patched["peak_gib"] if stock and patched else None,
+    }
+
+
+def _cost(work: Workload) -> dict[str, float] | None:
+    """None if the step does not fit, which is a result too."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    earlier = _idle_in_graph_pools()
+    try:
+        for _ in range(WARM_UP):
+            _seconds(work)
+        torch.cuda.reset_peak_memory_stats()
+        seconds = statistics.median([_seconds(work) for _ in range(STEPS)])
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        work.model.zero_grad()
+        return None
+    peak = torch.cuda.max_memory_allocated() + max(_idle_in_graph_pools() - earlier, 0)
+    return {"ms": 1e3 * seconds, "peak_gib": peak / 2**30}
+
+
+def _seconds(work: Workload) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work.loss().backward()
+    work.model.zero_grad()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _idle_in_graph_pools() -> int:
+    """torch counts no activation of a CUDA graph once it is captured."""
+    pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+    return sum(each["total_size"] - each["allocated_size"] for each in pools)
