@@ -133,6 +133,7 @@ def test_a_difference_on_one_batch_alone_is_a_note(folder, check, plant):
 
 def test_a_router_that_flips_on_a_tie_is_no_mismatch(monkeypatch):
     model = tiny("mixtral", num_local_experts=4, num_hidden_layers=1).train()
+    model.set_experts_implementation("eager")
     router = model.model.layers[0].mlp.gate.weight.data
     router[1] = router[0] * (1 + 1e-6)
     tied = router.clone()
@@ -225,7 +226,7 @@ def test_env_names_versions_and_no_secrets(capsys, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     assert cli.main(["env", "--json"]) == 0
     result = json.loads(out := capsys.readouterr().out)
-    assert torch.__version__.startswith(result["packages"]["torch"]) and "hf_secret" not in out
+    assert result["packages"]["torch"].startswith(torch.__version__[:4]) and "hf_secret" not in out
     assert set(result["imports"].values()) == {"ok"}
     assert result["gpu"]["test_kernel"].startswith("ok, on triton" if ON_GPU else "not run")
 

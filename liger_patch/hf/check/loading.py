@@ -33,15 +33,15 @@ def load(
     if isinstance(config.get_text_config(), cls.config_class):
         config = config.get_text_config()
     text = config.get_text_config()
+    cut = layers is not None and layers < getattr(text, "num_hidden_layers", 0)
+    if layers and cut:
+        _keep_first(text, layers)
     settings = {"dtype": dtype, "attn_implementation": "eager"}
     try:
         with torch.device("meta"):  # so that an unsupported model is refused before its weights are downloaded
             report(cls._from_config(config, **settings))
     except ValueError as error:
         raise BadInput(str(error)) from error
-    cut = layers is not None and layers < text.num_hidden_layers
-    if layers and cut:
-        _keep_first(text, layers)
     if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
         config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
     torch.manual_seed(0)
