@@ -165,7 +165,7 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.shapes.append(tuple(result.shape))
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.largest = max(self.largest, result.numel())
