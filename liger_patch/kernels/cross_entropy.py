@@ -12,7 +12,7 @@ from liger_patch.kernels.tiles import row_tile
 
 
 @triton.jit
-def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     values = logits.to(tl.float32)
     if softcap is not None:
         if logits.dtype == tl.float32:
@@ -28,7 +28,7 @@ def _gradient(
     smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
 ) -> tl.tensor:
     # The log-sum-exp stays in two parts: their sum would round to the last place of the largest logit.
-    logits = _capped(logits, softcap)
+    logits = capped(logits, softcap)
     gradient = exp(logits - top) * (exp(-log_total) * (1 + 2 * z_loss * (top + log_total)))
     if smoothing is not None:
         gradient -= tl.where(is_label, 1 - smoothing, 0) + smoothing / width
@@ -49,14 +49,14 @@ def cross_entropy_forward(
     label = tl.load(labels[0] + rows * labels[1], rows < count, other=0)
     counted = (rows < count) & (label != ignore_index)
     known = counted & (label >= 0) & (label < width)
-    picked = _capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan")), softcap)
+    picked = capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan")), softcap)
 
     top = tl.full([ROWS], LOWEST, tl.float32)
     total, plain_sum = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = counted[:, None] & (columns < width)[None, :]
-        values = _capped(tl.load(at(logits, rows, columns), inside, other=0), softcap)
+        values = capped(tl.load(at(logits, rows, columns), inside, other=0), softcap)
         if smoothing is not None:
             plain_sum += tl.sum(values, 1)
         values = tl.where((columns < width)[None, :], values, -float("inf"))
