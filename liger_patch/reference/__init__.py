@@ -5,7 +5,7 @@ Arguments arrive checked, with defaults filled in and autocast's casts made by `
 
 from liger_patch.reference.activations import geglu, softmax, softplus, softplus2, softplus_gate, sparsemax, swiglu
 from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
-from liger_patch.reference.loss import cross_entropy, linear_cross_entropy
+from liger_patch.reference.loss import cross_entropy, linear_cross_entropy, token_logprobs
 from liger_patch.reference.norm import rms_norm
 from liger_patch.reference.rotary import mla_rope_fp8, rope, rope_cached
 
@@ -27,4 +27,5 @@ __all__ = [
     "softplus_gate",
     "sparsemax",
     "swiglu",
+    "token_logprobs",
 ]

@@ -1,10 +1,12 @@
-"""Both losses come per row, or summed; `liger_patch.ops` divides."""
+"""The losses, per row or summed (`liger_patch.ops` divides), and the log-probabilities of tokens."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from liger_patch.reference.precision import widened
+
+PerToken = tuple[Tensor, Tensor | None, Tensor | None]  # log-probabilities; entropy and arg-max if asked for
 
 
 def cross_entropy(
@@ -16,9 +18,7 @@ def cross_entropy(
     z_loss: float = 0.0,
 ) -> Tensor:
     """The loss of each row of `[N,V]` logits."""
-    logits = widened(logits)
-    if softcap is not None:
-        logits = torch.tanh(logits / softcap) * softcap
+    logits = _capped(logits, softcap)
     loss = F.cross_entropy(logits, labels, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction="none")
     if z_loss:
         loss = loss + (z_loss * logits.logsumexp(-1).square()).where(labels != ignore_index, 0)
@@ -51,7 +51,7 @@ def cross_entropy_to_gradient(
     """
     loss = cross_entropy(logits, labels, -1, label_smoothing, softcap, z_loss)
     if scale is not None:
-        capped = widened(logits) if softcap is None else torch.tanh(widened(logits) / softcap) * softcap
+        capped = _capped(logits, softcap)
         gradient = capped.softmax(-1)
         if z_loss:
             gradient *= 1 + 2 * z_loss * capped.logsumexp(-1, keepdim=True)
@@ -62,3 +62,67 @@ def cross_entropy_to_gradient(
             gradient *= 1 - (capped / softcap).square()
         torch.mul(gradient, scale[:, None], out=logits)
     return loss
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+    argmax: bool = False,
+) -> PerToken:
+    """For each row of `[N,H]` hidden states. An ignored row gives 0, 0 and -1."""
+    logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+    ignored = labels == ignore_index
+    logs = (_capped(logits, softcap) / temperature).log_softmax(-1)
+    return (
+        logs.gather(1, labels.masked_fill(ignored, 0)[:, None])[:, 0].masked_fill(ignored, 0),
+        (-_weighted(logs).sum(-1)).masked_fill(ignored, 0) if entropy else None,
+        logits.argmax(-1).masked_fill(ignored, -1) if argmax else None,
+    )
+
+
+def logprobs_to_gradient(
+    logits: Tensor,
+    labels: Tensor,
+    dlogprobs: Tensor | None,
+    dentropy: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    entropy: bool,
+    argmax: bool,
+) -> PerToken:
+    """The rows' results. Given their gradients, it also turns `logits` into their own, times the temperature.
+
+    That factor keeps a low temperature from overflowing fp16. `dentropy` needs `entropy`.
+    """
+    capped = _capped(logits, softcap)
+    logs = (capped / temperature).log_softmax(-1)
+    results = (
+        logs.gather(1, labels[:, None])[:, 0],
+        -_weighted(logs).sum(-1) if entropy else None,
+        logits.argmax(-1) if argmax else None,
+    )
+    if dlogprobs is not None:
+        gradient = -logs.exp()
+        gradient[torch.arange(len(labels), device=labels.device), labels] += 1
+        gradient *= dlogprobs[:, None]
+        if dentropy is not None and results[1] is not None:
+            gradient -= dentropy[:, None] * (_weighted(logs) + logs.exp() * results[1][:, None])
+        if softcap is not None:
+            gradient *= 1 - (capped / softcap).square()
+        logits.copy_(gradient)
+    return results
+
+
+def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return widened(logits) if softcap is None else torch.tanh(widened(logits) / softcap) * softcap
+
+
+def _weighted(logs: Tensor) -> Tensor:
+    """`p * log(p)`, which is 0 for a class that is masked out."""
+    return logs.exp() * logs.masked_fill(logs == -torch.inf, 0)
