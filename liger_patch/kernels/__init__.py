@@ -13,6 +13,7 @@ if HAS_TRITON:
         glu,
         glu_product,
         head_rope,
+        logprobs,
         residual,
         rms_norm,
         rope,
@@ -24,5 +25,5 @@ if HAS_TRITON:
 
     __all__ = [
         "attention", "cross_entropy", "dropout", "experts", "few_rows", "gated_norm", "glu", "glu_product", "head_rope",
-        "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
     ]
