@@ -11,6 +11,7 @@ from liger_patch.ops._rms_norm import rms_norm
 from liger_patch.ops._rope import rope
 from liger_patch.ops._serving import mla_rope_fp8, rope_cached
 from liger_patch.ops._softplus import softplus, softplus2, softplus_gate
+from liger_patch.ops._token_logprobs import token_logprobs
 from liger_patch.registry import Implementation, explain, implementations, pin, register
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "softplus_gate",
     "sparsemax",
     "swiglu",
+    "token_logprobs",
 ]
 
 if HAS_TRITON:
