@@ -1,0 +1,160 @@
+"""Train a LoRA adapter on preferences, in a DPO loop written out on liger_patch's token_logprobs."""
+
+import argparse
+import math
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DataCollatorForSeq2Seq, set_seed
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
+
+from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive, read_records
+from examples.lora_chat import Row, encode, load_tokenizer
+from liger_patch import AutoLigerModel, ops
+
+ANSWERS = ("chosen", "rejected")
+Batch = dict[str, Tensor]  # each chosen answer, and in the next row its rejected one
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--data", type=Path, help='JSONL or JSON with "prompt", "chosen" and "rejected"; else sums')
+    parser.add_argument("--output", type=Path, default=Path("output/preference"), help="where the adapter goes")
+    parser.add_argument("--steps", type=positive, default=60 if ON_GPU else 20, help="optimizer steps")
+    parser.add_argument("--batch-size", type=positive, default=8 if ON_GPU else 2, help="pairs a step")
+    parser.add_argument("--length", type=positive, default=1024, help="tokens at which a prompt and answer are cut")
+    parser.add_argument("--learning-rate", type=above_zero, default=1e-4, help="constant")
+    parser.add_argument("--beta", type=above_zero, default=0.1, help="higher keeps the model nearer to the reference")
+    parser.add_argument("--rank", type=positive, default=16, help="of the adapters; alpha is twice this")
+    parser.add_argument("--pad-token", help="a token to pad with, for a tokenizer that names none")
+    return parser.parse_args()
+
+
+def above_zero(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a finite number above 0, got {text}")
+    return float(text)
+
+
+def sums() -> dict[str, dict[str, str]]:
+    """Both answers are right, and the terse one is preferred."""
+    return {
+        f"the sum of {a} and {b}": {
+            "prompt": f"What is {a} plus {b}?",
+            "chosen": f"{a + b}.",
+            "rejected": f"What a great question! The sum of {a} and {b} is {a + b}.",
+        }
+        for a in range(2, 20)
+        for b in range(2, 20)
+    }
+
+
+def read_pairs(path: Path) -> dict[str, dict[str, str]]:
+    """By their place in the file."""
+    pairs = dict(read_records(path))
+    for place, pair in pairs.items():
+        for key in ("prompt", *ANSWERS):
+            if not (isinstance(pair, dict) and isinstance(pair.get(key), str)):
+                raise ValueError(f'{place}: expected an object with a string under "{key}"')
+        if pair["chosen"] == pair["rejected"]:
+            raise ValueError(f'{place}: "chosen" and "rejected" are the same; expected a preference')
+    if len(pairs) < 2:
+        raise ValueError(f"{path}: found {len(pairs)} pairs; expected at least 2, as one is held out")
+    return pairs
+
+
+def encode_pairs(pairs: dict[str, dict[str, str]], tokenizer: Any, length: int) -> list[tuple[Row, Row]]:
+    chats = {
+        f"{place}, {key}": [{"role": "user", "content": pair["prompt"]}, {"role": "assistant", "content": pair[key]}]
+        for place, pair in pairs.items()
+        for key in ANSWERS
+    }
+    rows = [row for (row,) in encode(chats, tokenizer, length)]
+    return list(zip(rows[::2], rows[1::2], strict=True))
+
+
+def collate(pairs: list[tuple[Row, Row]], tokenizer: Any, device: torch.device) -> Batch:
+    return DataCollatorForSeq2Seq(tokenizer)([row for pair in pairs for row in pair]).to(device)
+
+
+def answer_logprobs(model: Any, batch: Batch) -> Tensor:
+    """The log-probability of each row's answer. The decoder is called alone, so that no logits are formed."""
+    hidden = model.get_decoder()(batch["input_ids"], batch["attention_mask"], use_cache=False).last_hidden_state
+    head, softcap = model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
+    labels = batch["labels"][:, 1:]
+    return ops.token_logprobs(hidden[:, :-1], head.weight, labels, bias=head.bias, softcap=softcap).sum(1)
+
+
+def dpo_losses(model: Any, batch: Batch, beta: float) -> Tensor:
+    """One for each pair. The reference is the same model with its adapter disabled."""
+    with torch.no_grad(), model.disable_adapter():
+        reference = answer_logprobs(model, batch)
+    rewards = beta * (answer_logprobs(model, batch) - reference)
+    return -F.logsigmoid(rewards[::2] - rewards[1::2])
+
+
+def train(args: argparse.Namespace) -> tuple[float, float]:
+    """The held-out loss before and after."""
+    pairs = read_pairs(args.data) if args.data else sums()
+    tokenizer = load_tokenizer(args.model, args.pad_token)
+    encoded, draw = encode_pairs(pairs, tokenizer, args.length), random.Random(0)
+    draw.shuffle(encoded)
+    count = max(1, min(len(encoded) // 10, 4 * args.batch_size))
+    held_out, training = encoded[:count], encoded[count:]
+
+    set_seed(0)
+    dtype = torch.bfloat16 if ON_GPU and torch.cuda.is_bf16_supported() else torch.float32
+    # Padding is dropped only in calls with labels, unless "always" says that the loss reads no padded position.
+    model = AutoLigerModel.from_pretrained(args.model, dtype=dtype, padding_free="always")
+    # "all-linear" leaves out the head, whose adapter token_logprobs would not see.
+    adapters = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", r=args.rank, lora_alpha=2 * args.rank
+    )
+    model = peft.get_peft_model(model, adapters).to("cuda" if ON_GPU else "cpu")
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.learning_rate)
+
+    def losses(some: list[tuple[Row, Row]]) -> Tensor:
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            return dpo_losses(model, collate(some, tokenizer, model.device), args.beta)
+
+    @torch.no_grad()
+    def evaluate() -> float:
+        model.eval()
+        parts = [losses(held_out[start : start + args.batch_size]) for start in range(0, count, args.batch_size)]
+        return torch.cat(parts).mean().item()
+
+    before = evaluate()
+    model.train()
+    for step in range(1, args.steps + 1):
+        loss = losses(draw.sample(training, min(args.batch_size, len(training)))).mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % max(1, args.steps // 10) == 0:
+            print(f"step {step:4}  loss {loss.item():.3f}")
+    model.save_pretrained(args.output)
+    return before, evaluate()
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        make_output_folder(args.output, args.model)
+        before, after = train(args)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"preference: {error}") from None
+    print(f"\nheld-out loss before {before:.3f}\nheld-out loss after  {after:.3f}")
+    print(f"\nSaved to {args.output}; stock PEFT loads it with PeftModel.from_pretrained.")
+
+
+if __name__ == "__main__":
+    main()
