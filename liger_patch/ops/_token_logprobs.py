@@ -91,35 +91,44 @@ def forward(
     return results
 
 
-@opaque(lambda hidden, weight, bias, labels, wanted, *_: head.new_gradients(hidden, weight, wanted))
+def _gradients(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, wanted: list[bool], upstream: Tensor, *_: Any
+) -> list[Tensor]:
+    return [*head.new_gradients(hidden, weight, wanted), upstream.new_empty(())]
+
+
+@opaque(_gradients)
 def backward(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
     wanted: list[bool],
-    dlogprobs: Tensor,
-    dentropy: Tensor | None,
+    upstream: Tensor,
     backend: str,
     ignore_index: int,
     temperature: float,
     softcap: float | None,
 ) -> list[Tensor]:
-    """The `wanted` gradients for hidden, weight and bias, in fp32 and times the temperature.
+    """The `wanted` gradients for hidden, weight and bias, in fp32, and then a factor that they all still lack.
 
-    The rows' sums are formed again with the logits: chunks of another size may round those differently, and the
-    probabilities would then not add up to 1.
+    `upstream` has a row for the log-probabilities, and may have one for the entropy. The softmax's sums are formed
+    again with the logits: chunks of another size may round those differently, and saved sums would not fit them.
     """
+    upstream = upstream.where(labels != ignore_index, 0)  # what comes for an ignored row may well be NaN
+    # The chunks hold their gradient in the logits' dtype, so its size is taken out first and put back last.
+    largest = upstream.abs().max().clamp(min=torch.finfo(upstream.dtype).tiny)
+    upstream, factor = upstream / largest * head.LIFT, largest / (head.LIFT * temperature)
     gradients = head.new_gradients(hidden, weight, wanted)
     if not (chunks := _chunks(hidden, weight, labels, ignore_index, wanted[1], backend)):
-        return [x.zero_() for x in gradients]
+        return [*(x.zero_() for x in gradients), factor]
     to_gradient = kernels.logprobs.to_gradient if backend == "triton" else logprobs_to_gradient
     weight = weight.to(hidden.dtype)
     for index, (rows, inputs, logits) in enumerate(head.logits_of(chunks, hidden, weight, bias)):
-        bonus = None if dentropy is None else dentropy[rows]
-        to_gradient(logits, labels[rows], dlogprobs[rows], bonus, temperature, softcap, bonus is not None, False)
+        bonus = upstream[1][rows] if len(upstream) > 1 else None
+        to_gradient(logits, labels[rows], upstream[0][rows], bonus, temperature, softcap, bonus is not None, False)
         head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight)
-    return gradients
+    return [*gradients, factor]
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -144,16 +153,11 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, dlogprobs: Tensor, dentropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("token_logprobs")
         hidden, weight, bias, labels = ctx.saved_tensors
-        ignore_index, temperature, softcap, entropy = ctx.settings[:4]
-        # What comes for an ignored row may well be NaN.
-        upstream = torch.stack((dlogprobs, dentropy)).where(labels != ignore_index, 0)
-        # The chunks hold their gradient in the logits' dtype, so its size is taken out first and put back last.
-        largest = upstream.abs().max().clamp(min=torch.finfo(upstream.dtype).tiny)
-        dlogprobs, dentropy = upstream / largest * head.LIFT
-        rest = (dlogprobs, dentropy if entropy else None, ctx.backend, ignore_index, temperature, softcap)
-        gradients = backward(hidden, weight, bias, labels, ctx.wanted, *rest)
-        factor, scaled = largest / (head.LIFT * temperature), head.scaler(ctx.backend)
-        results = zip(gradients, (hidden, weight, bias), ctx.wanted, strict=True)
+        upstream = torch.stack((dlogprobs, dentropy) if ctx.settings[3] else (dlogprobs,))
+        *gradients, factor = backward(
+            hidden, weight, bias, labels, ctx.wanted, upstream, ctx.backend, *ctx.settings[:3]
+        )
+        results, scaled = zip(gradients, (hidden, weight, bias), ctx.wanted, strict=True), head.scaler(ctx.backend)
         return *(scaled(x, factor, like.dtype) if wanted else None for x, like, wanted in results), *[None] * 4
 
 

@@ -66,8 +66,8 @@ def test_it_is_torchs_categorical_with_the_cap_before_the_temperature(either):
 
 @pytest.mark.parametrize("temperature", [0.5, 2.0])
 def test_rows_of_many_blocks_with_masked_classes_and_huge_logits(temperature, either):
-    # Whole numbers make the products exact, so that only the kernel's own error counts at this size.
-    hidden, weight = (randint(5, rows, 8).float().sub(2).requires_grad_() for rows in (3, 40001))
+    # The logits are exact and only the bias trains, so that no matmul's rounding counts against the kernel.
+    hidden, weight = (randint(5, rows, 8).float() - 2 for rows in (3, 40001))
     bias = torch.arange(40001, device=DEVICE) // 8000 + 1e4  # the top moves from block to block
     bias[:17000] = bias[-1] = -math.inf
     labels = tensor([39999, 17000, 25000])
