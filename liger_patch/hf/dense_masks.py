@@ -1,5 +1,6 @@
 """Masks that come ready-made, as key ranges where they are such: image blocks, a prefix, chunks, packed documents."""
 
+import functools
 from typing import Any
 
 import torch
@@ -26,14 +27,16 @@ def given(decoder: Any, call: dict[str, Any]) -> Any:
     plain = decoder.config._attn_implementation == "sdpa" and type(cache) in (type(None), DynamicCache)
     plain = plain and masks.obstacle(decoder) is None and getattr(decoder.config, "is_causal", True)
     causal = tokens.new_empty(len(tokens), 1, tokens.shape[1], 0, dtype=torch.int32) if plain else None
-    return mask | {k: causal if x is None else compact(x, tokens) for k, x in mask.items() if k in _ATTENTION_KINDS}
+    # A multimodal model made these from the caller's padding, for which `keyless` keeps eager attention's rule.
+    convert = functools.partial(compact, tokens=tokens, keyless=not decoder._liger_any_shape)
+    return mask | {kind: causal if x is None else convert(x) for kind, x in mask.items() if kind in _ATTENTION_KINDS}
 
 
 def chunked(builder: Any, **arguments: Any) -> Any:
     return compact(builder(**arguments), arguments["inputs_embeds"])
 
 
-def compact(mask: Any, tokens: Tensor) -> Any:
+def compact(mask: Any, tokens: Tensor, keyless: bool = False) -> Any:
     """`mask` itself, unless each query sees one unbroken run of keys. Finding out waits for the device."""
     batch, queries = tokens.shape[:2]
     if not (_is_dense(mask) and mask.shape[:3] in ((batch, 1, queries), (1, 1, queries)) and masks.may_wait_for(mask)):
@@ -42,7 +45,7 @@ def compact(mask: Any, tokens: Tensor) -> Any:
     lo, count = seen.view(torch.uint8).argmax(3), seen.sum(3)
     fits = lo + count == (seen.shape[3] - seen.flip(3).view(torch.uint8).argmax(3)) * (count > 0)
     if mask.dtype != torch.bool:  # an additive mask must hold no bias, and spreads a query that sees nothing evenly
-        fits &= (count > 0) & (seen | (mask <= torch.finfo(mask.dtype).min)).all(3)
+        fits &= ((count > 0) | keyless) & (seen | (mask <= torch.finfo(mask.dtype).min)).all(3)
     if not fits.all():
         return mask
     # Rows start 64 bytes apart, as `Layout.mask`'s do.

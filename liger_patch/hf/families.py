@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -108,9 +108,9 @@ def add(cls: Any, like: str) -> Family:
     if like not in FAMILIES or FAMILIES[like].cls("ForCausalLM") is None:
         known = [name for name, family in FAMILIES.items() if family.cls("ForCausalLM")]
         raise ValueError(f"add_family: like is {like!r}; expected one of {', '.join(known)}")
-    kind, prefix = getattr(cls.config_class, "model_type", ""), cls.__name__.removesuffix("ForCausalLM")
-    own = {"model_type": kind, "prefix": prefix, "module": cls.__module__, "like": FAMILIES[like]}
-    family = replace(FAMILIES[like], **own, text_type=None, names={})
+    kind, prefix = getattr(cast(Any, cls).config_class, "model_type", ""), cls.__name__.removesuffix("ForCausalLM")
+    base = FAMILIES[like]
+    family = replace(base, model_type=kind, prefix=prefix, text_type=None, module=cls.__module__, names={}, like=base)
     if not kind or family_of(kind) not in (None, family):
         raise ValueError(f"add_family: {cls.__name__} needs a config class with a model_type of its own, not {kind!r}")
     if family.cls("ForCausalLM") is not cls or not issubclass(cls, family.cls("PreTrainedModel")):

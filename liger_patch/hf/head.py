@@ -142,7 +142,7 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
         labelled = surveyed.labelled()
         real = surveyed.values("mask")[:, -labelled.shape[1] :]
         if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
-            keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, mask)
+            keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, call["attention_mask"])
     return keywords
 
 

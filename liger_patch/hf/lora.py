@@ -75,7 +75,7 @@ def _fault(module: Any) -> str | None:
     twin, (key,) = copy.copy(module), _active(module)
 
     def linear(matrix: Tensor) -> nn.Module:
-        made = nn.Linear(*matrix.T.shape, bias=False, device="meta")
+        made = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
         made.weight = nn.Parameter(matrix, requires_grad=False)
         return made
 

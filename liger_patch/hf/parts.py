@@ -88,8 +88,8 @@ def place(model: Any, family: Family, part: str) -> Placement:
             placement.add(module, f"it is a {type(module).__name__}")
     if part == "attention":
         # One mask serves all layers, so it is all of them or none.
-        refusals = placement.refusals + [obstacle(each, family.cls("Model")) for each in found]
-        if refusal := next(filter(None, refusals), None):
+        reasons = [*placement.refusals, *(obstacle(each, family.cls("Model")) for each in found)]
+        if refusal := next(filter(None, reasons), None):
             return Placement([], [f"in one of the modules that share the mask, {refusal}"])
     return placement
 

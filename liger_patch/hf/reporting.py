@@ -65,9 +65,12 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     found = [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
     if "_liger_generates" in vars(model) and entries["layer"].modules:
         reason, implementation = generation.obstacle(model), entries["layer"].implementation
-        runs = (0, None, None) if reason else (1, "decoding step", implementation)
         loop = "in our loop" if implementation == "triton" else "in transformers' loop"
-        found.append(Entry(title, "generate", *runs, (reason or loop,)))
+        found.append(
+            Entry(title, "generate", 0, None, None, (reason,))
+            if reason
+            else Entry(title, "generate", 1, "decoding step", implementation, (loop,))
+        )
     return found
 
 

@@ -35,6 +35,7 @@ class Stepper:
         self.signature: Any = None
         self.cache: Any = None
         self.pool: Any = None
+        self.current: _Step | None = None
         self.graphs: dict[tuple[int, ...], _Step] = {}  # the most recently used last
 
     def prefill(

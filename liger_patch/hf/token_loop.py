@@ -39,10 +39,8 @@ def generate(
 ) -> Generated:
     """`logits` are those after the prompt, and `step` gives those after one more token a row."""
     device, prompt = sequences.device, sequences.shape[1]
-    scores, raw = (
-        () if config.return_dict_in_generate and asked else None
-        for asked in (config.output_scores, config.output_logits)
-    )
+    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    raw: Any = () if config.return_dict_in_generate and config.output_logits else None
     pad = config._pad_token_tensor.to(device) if any(hasattr(each, "eos_token_id") for each in criteria) else None
     pad_is_token = pad is None or 0 <= int(pad) < logits.shape[1]
     may_overrun = streamer is None and not config.return_dict_in_generate

@@ -83,7 +83,7 @@ def _halves(gate_up: Tensor) -> tuple[tuple, tuple]:
     return (gate_up, 2 * width, 1), (gate_up.narrow(1, width, width), 2 * width, 1)
 
 
-def _launch_joined(kernel: Any, narrow: Tensor, tensors: tuple[tuple, ...], *args: Any) -> None:
+def _launch_joined(kernel: Any, narrow: Tensor, tensors: tuple[Any, ...], *args: Any) -> None:
     (count, width), device = narrow.shape, narrow.device
     tile = row_tile("glu", width, device)
     launch(kernel, cdiv(count, tile.rows) * cdiv(width, tile.block), device, *tensors, count, width, *args,

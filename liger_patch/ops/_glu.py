@@ -35,7 +35,8 @@ def glu(gate: Tensor, up: Tensor, kind: str) -> Tensor:
 def joined_glu(gate_up: Tensor, kind: str) -> Tensor:
     """`glu` of the two halves of the last dimension, whose gradients then need no joining. Not public."""
     if gate_up.shape[-1] % 2 or not fusable(("swiglu", "geglu"), gate_up):
-        return glu(*gate_up.chunk(2, -1), kind)  # type: ignore[call-arg]
+        gate, up = gate_up.chunk(2, -1)
+        return glu(gate, up, kind)
     rows = gate_up.flatten(0, -2).contiguous()
     return _JoinedGlu.apply(rows, ACTIVATIONS[kind]).view(*gate_up.shape[:-1], -1)
 

@@ -90,7 +90,7 @@ def rotation_of(call: Call) -> tuple[Tensor, Tensor, Any, Norm, int, int]:
     return cos, sin, gains, settings.norm(OF_Q if gains else BEFORE_MLP), heads, kv_heads
 
 
-def heads_of(call: Call, batch: int, qk: Tensor, qkv: Tensor) -> list[Tensor]:
+def heads_of(call: Call, batch: int, qk: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v as `[B,H,S,D]` views: the first two of `qk`, the third of `qkv`."""
     size, length, views, start = call.settings.head_size, qkv.shape[0] // batch, [], 0
     for matrix, weight in zip((qk, qk, qkv), call.parameters[:12:4], strict=True):
@@ -98,7 +98,7 @@ def heads_of(call: Call, batch: int, qk: Tensor, qkv: Tensor) -> list[Tensor]:
         strides, offset = (length * row, size, row, 1), matrix.storage_offset() + start
         views.append(matrix.as_strided((batch, width // size, length, size), strides, offset))
         start += width
-    return views
+    return views[0], views[1], views[2]
 
 
 class _Layer:
@@ -168,8 +168,8 @@ class _Layer:
         self.out.parameter_gradients(gradients, needs, dupdate, kept.heads, self.lows[1], dlow)
         dqkv, inputs, width = torch.empty_like(kept.qkv), self._heads(kept.qk, kept.qkv), dheads.shape[1]
         shape = inputs[0].shape
-        outputs = [each.as_strided(shape, (shape[2] * width, shape[3], width, 1)) for each in (dheads, kept.heads)]
-        kernels.attention.backward_into(*self._heads(dqkv, dqkv), *outputs, kept.lse, *inputs, *self.masking)
+        dheads, heads = (x.as_strided(shape, (shape[2] * width, shape[3], width, 1)) for x in (dheads, kept.heads))
+        kernels.attention.backward_into(*self._heads(dqkv, dqkv), dheads, heads, kept.lse, *inputs, *self.masking)
         dgains = kernels.head_rope.backward(dqkv, kept.qkv, *self.rotation, needs[OF_Q] or needs[OF_K])
         gradients[OF_Q], gradients[OF_K] = (dgains[0] if needs[OF_Q] else None), (dgains[1] if needs[OF_K] else None)
         if needs_input or needs[BEFORE_ATTENTION]:

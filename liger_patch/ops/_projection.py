@@ -61,7 +61,7 @@ class Projection:
         self, linears: range, parameters: Sequence[Any], settings: Settings, dtype: torch.dtype, seed: Tensor | None
     ) -> None:
         self.linears, self.parameters, self.adapters, self.dtype = linears, parameters, settings.adapters, dtype
-        self.weights = parameters[4 * linears.start : 4 * linears.stop : 4]
+        self.weights: Any = parameters[4 * linears.start : 4 * linears.stop : 4]
         self.widths = [weight.shape[0] for weight in self.weights]
         drops = seed is not None and any(self.adapters[i] and self.adapters[i].dropout for i in linears)
         self.seed = seed if drops else None
@@ -78,7 +78,7 @@ class Projection:
 
     def forward(self, x: Tensor, low: Tensor | None) -> Tensor:
         y = x.new_empty(x.shape[0], sum(self.widths))
-        biases = self.parameters[4 * self.linears.start + 1 : 4 * self.linears.stop : 4]
+        biases: Any = self.parameters[4 * self.linears.start + 1 : 4 * self.linears.stop : 4]
         if low is None and self._worth_joining(x) and len({bias is None for bias in biases}) == 1:
             bias = None if biases[0] is None else torch.cat(biases)
             return self._linear(y, x, self._joined(), bias, keep=False)

@@ -210,7 +210,9 @@ def test_no_state_crosses_from_one_sequence_to_the_next(wiring):
 def test_the_check_does_not_call_a_recurrence_that_needs_a_gpu(monkeypatch):
     source = sys.modules[FAMILIES["qwen3_next"].cls("Model").__module__]
     plain = source.torch_chunk_gated_delta_rule
-    monkeypatch.setattr(source, plain.__name__, functools.wraps(plain)(lambda *_, **__: 1 / 0))
+    monkeypatch.setattr(
+        source, "torch_chunk_gated_delta_rule", functools.wraps(plain, updated=())(lambda *_, **__: 1 / 0)
+    )
     monkeypatch.setattr(verification, "_verdicts", {})
     assert report(patch(tiny("qwen3_next"), strict=True))["decay_gate"].modules == 1
 
