@@ -26,7 +26,7 @@ checkstyle:
 	$(STYLE) -c "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
 
 BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft,benchmark)
-MODEL_BENCHMARKS := training lengths longest trainer generation first_call
+MODEL_BENCHMARKS := training families lengths longest trainer generation first_call
 benchmark:
 	status=0; for part in $(foreach kind,$(MODEL_BENCHMARKS),"models $(kind)") kernels; do \
 		$(BENCHMARK) -m benchmarks.$$part $(ARGS) || status=1; \

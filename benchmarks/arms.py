@@ -27,9 +27,9 @@ def build(workload: dict[str, Any], arm: str) -> Any:
     if arm == "expert" and (config.model_type.startswith("gemma") or workload.get("layout") == "packed"):
         attention = "flex_attention"
     if arm == "liger":
-        from liger_kernel import transformers as liger
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
-        getattr(liger, f"apply_liger_kernel_to_{config.model_type}")()
+        MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)

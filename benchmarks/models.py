@@ -30,6 +30,7 @@ TRAINING_ARMS = ("stock", "liger", "compiled", "expert", "ours")
 # A kind of benchmark -> what measures one arm on one workload, the arms, and the workloads.
 KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
+    "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
     "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),
     "longest": (apart(training.longest), TRAINING_ARMS, WORKLOADS["longest"]),
     "trainer": (apart(trainer.measure), ("stock", "liger", "ours"), WORKLOADS["trainer"]),

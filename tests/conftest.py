@@ -9,6 +9,7 @@ from liger_patch.kernels import launcher
 from tests.support import ON_GPU
 
 torch.set_num_threads(1)  # the suite runs a process for each core
+torch.backends.cudnn.allow_tf32 = False  # or a convolution would blow rounding up to 1e-3
 
 
 def pytest_collection_modifyitems(items):

@@ -80,8 +80,14 @@ def on_plain_torch(family: Family) -> Any:
     """A context. Where flash-linear-attention is installed, a delta layer calls it even for tensors on the CPU."""
     if (cls := family.cls("GatedDeltaNet")) is None:
         return contextlib.nullcontext()
-    plain = {name: inspect.unwrap(function) for name, function in callees(cls.forward).items()}
+    plain = {name: _undecorated(function) for name, function in callees(cls.forward).items()}
     return mock.patch.dict(inspect.unwrap(cls.forward).__globals__, plain)
+
+
+def _undecorated(function: Any) -> Any:
+    if isinstance(function, torch.nn.Module):  # as the `kernels` package makes it
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def results(model: Any) -> list[Tensor]:

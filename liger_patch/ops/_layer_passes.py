@@ -107,7 +107,7 @@ class _Layer:
         self._heads = functools.partial(heads_of, call, batch)
         (_, _, self.ranges), self.parameters, self.settings, self.dtype, self.recompute = call
         self.qkv, self.out, self.gate_up, self.down = projections(self.parameters, self.settings, self.dtype, seed)
-        self.masking = (self.ranges, None, self.settings.scale, self.ranges is None, None, self.settings.softcap)
+        self.masking: Any = (self.ranges, None, self.settings.scale, self.ranges is None, None, self.settings.softcap)
 
     def activations(self, again: bool = False) -> tuple[Activations, Tensor | None]:
         """All before the last product, and the gated product. A second run has the adapters' `lows` already."""
