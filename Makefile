@@ -34,4 +34,4 @@ benchmark:
 
 # Redraws the charts and the docs' tables from benchmarks/results.
 figures:
-	$(call python,matplotlib,test) -m benchmarks.figures $(ARGS)
+	$(call python,$(BASE) matplotlib,test) -m benchmarks.figures $(ARGS)

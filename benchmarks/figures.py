@@ -3,58 +3,15 @@
 import argparse
 import json
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.tables import NAMES, PASSES, arms_of, tables
+
 ROOT = Path(__file__).parent.parent
-NAMES = {
-    "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
-    "varlen": "varlen_attn", "static": "static cache, compiled",
-}  # fmt: skip
-HEADLINES = ("llama1b-dense", "qwen3-dense", "gemma2-dense", "gemma3-dense", "llama1b-packed")
-PASSES = ("forward", "backward", "both")
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def arms_of(results: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
-
-
-def models_table(results: dict[str, Any], arms: list[str], digits: int) -> str:
-    def cell(result: dict[str, Any] | None) -> str:
-        if result is None or "error" in result:
-            return "failed" if result else "not run"
-        return f"{result['ms'][1]:.{digits}f} ({result['peak_gib']:.1f})"
-
-    def lead(by_arm: dict[str, Any]) -> str:
-        timed = all("ms" in by_arm.get(arm, ()) for arm in ("liger", "ours"))
-        return f"{by_arm['liger']['ms'][1] / by_arm['ours']['ms'][1]:.2f}x" if timed else ""
-
-    rows = ([name, *(cell(by_arm.get(arm)) for arm in arms), lead(by_arm)] for name, by_arm in results.items())
-    return table(["Workload", *(NAMES.get(arm, arm) for arm in arms), "Speed over Liger"], rows)
-
-
-def kernels_table(results: dict[str, Any], bound: str) -> str:
-    def joined(figures: dict[str, Any], text: Any, passes: tuple[str, ...] = PASSES) -> str:
-        return " / ".join(text(figures[which]) for which in passes if which in figures) or "failed"
-
-    def median(timing: dict[str, Any]) -> str:
-        return f"{timing['us'][1]:,.{0 if timing['us'][1] >= 100 else 1}f}"
-
-    rows = []
-    for name, case in results.items():
-        ours, peers = case["arms"]["ours"], {arm: each for arm, each in case["arms"].items() if arm != "ours"}
-        others = "; ".join(f"{NAMES.get(arm, arm)} {joined(each, median)}" for arm, each in peers.items())
-        share = joined(ours, lambda timing: f"{timing['share_of_limit']:.0%}")
-        if case["bound"] == bound:
-            rows.append([name, joined(ours, median), share, f"{ours.get('peak_mib', 0):,.0f}", others])
-    return table(["Case", "liger_patch, us", f"Share of {bound} speed", "Peak MiB", "Peers, us"], rows)
+PAGES = ("README.md", "docs/performance.md", "docs/models.md")
 
 
 def training_chart(results: dict[str, Any], gpu: str) -> Figure:
@@ -115,21 +72,6 @@ def sparsemax_chart(results: dict[str, Any], gpu: str) -> Figure:
     return figure
 
 
-def tables(records: dict[str, Any]) -> dict[str, str]:
-    training, kernels = records["training"]["results"], records["kernels"]["results"]
-    generation = records["generation"]["results"] if "generation" in records else None
-    problems = [f"- {problem}" for record in records.values() for problem in record["problems"]]
-    return {
-        "headline": models_table({name: training[name] for name in HEADLINES}, arms_of(training), 0),
-        "training": models_table(training, arms_of(training), 0),
-        "generation": models_table(generation, arms_of(generation), 1) if generation else "Not measured.",
-        "copy-bound": kernels_table(kernels, "copy"),
-        "matmul-bound": kernels_table(kernels, "matmul"),
-        "objections": "\n".join(problems) or "None.",
-        "setting": ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items()) + ".",
-    }
-
-
 def rewritten(text: str, generated: dict[str, str]) -> str:
     """`text` with what stands between each `<!-- name -->` and its `<!-- end -->` made afresh."""
     pattern = r"<!-- ([\w-]+) -->\n.*?<!-- end -->"
@@ -150,7 +92,7 @@ def main() -> None:
         chart(records[kind]["results"], records[kind]["setting"]["gpu"]).savefig(
             ROOT / f"docs/images/{name}.png", dpi=90
         )
-    for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
+    for page in (ROOT / name for name in PAGES):
         page.write_text(rewritten(page.read_text(), generated))
 
 

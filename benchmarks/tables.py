@@ -1,0 +1,119 @@
+"""The docs' tables, from the benchmarks' results and from the table of families."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from liger_patch.hf.families import FAMILIES
+
+NAMES = {
+    "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
+    "varlen": "varlen_attn", "static": "static cache, compiled", "plain": "`fast_generate=False`",
+}  # fmt: skip
+HEADLINES = ("llama1b-dense", "qwen3-dense", "gemma3-dense", "llama1b-padded", "qwen3-small-lora", "llama8b-lora")
+PASSES = ("forward", "backward", "both")
+Results = dict[str, dict[str, Any]]  # by workload, then by arm
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def arms_of(results: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
+
+
+def arms_table(first: str, results: Results, cell: Callable[[Any], str], **more: Callable[[Any], str]) -> str:
+    """A column for each arm, then one for each of `more`, which are given a workload's arms."""
+
+    def text(result: dict[str, Any] | None) -> str:
+        return "does not fit" if result is None else "failed" if "error" in result else cell(result)
+
+    arms = arms_of(results)
+    rows = ([name, *(text(x.get(arm)) for arm in arms), *(f(x) for f in more.values())] for name, x in results.items())
+    return table([first, *(NAMES.get(arm, arm) for arm in arms), *(name.replace("_", " ") for name in more)], rows)
+
+
+def lead_over(*peers: str) -> Callable[[Any], str]:
+    def lead(by_arm: dict[str, Any]) -> str:
+        times = [by_arm[arm]["ms"][1] for arm in peers if "ms" in by_arm.get(arm, ())]
+        return f"{min(times) / by_arm['ours']['ms'][1]:.2f}x" if times and "ms" in by_arm["ours"] else ""
+
+    return lead
+
+
+def steps_table(results: Results, first: str = "Workload") -> str:
+    leads = {"over_Liger": lead_over("liger")}
+    leads |= {"over_torch.compile": lead_over("compiled", "expert")} if "expert" in arms_of(results) else {}
+    return arms_table(first, results, lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})", **leads)
+
+
+def by_length(by_arm: dict[str, Any]) -> Results:
+    sweeps = {arm: result.get("by_length", {}) for arm, result in by_arm.items()}
+    return {f"{int(n):,}": {arm: sweep[n] for arm, sweep in sweeps.items() if n in sweep} for n in sweeps["ours"]}
+
+
+def generation_table(results: Results) -> str:
+    return arms_table(
+        "Workload",
+        results,
+        lambda x: f"{x['ms'][1]:.{1 if x['ms'][1] >= 10 else 2}f}",
+        over_static=lead_over("static"),
+        tokens_a_second=lambda x: f"{x['ours']['tokens_per_s']:,}",
+        share_of_bandwidth=lambda x: f"{x['ours']['share_of_bandwidth'] or 0:.0%}",
+    )
+
+
+def families_table() -> str:
+    def row(family: Any) -> list[str]:
+        extras = {"experts": "Experts", "delta layers": "GatedDeltaNet", "images": "ForConditionalGeneration"}
+        has = [
+            name
+            for name, cls in extras.items()
+            if family.cls(cls) and not (name == "images" and family.model_type.endswith("_text"))
+        ]
+        verdicts = [f"no: {reason}" if reason else "yes" for reason in (family.layer, family.shape)]
+        return [f"`{family.model_type}`", ", ".join(has), *verdicts, "no" if family.layer or family.shape else "yes"]
+
+    return table(["Family", "May have", "Fused layer", "Padding-free", "Graphs"], map(row, FAMILIES.values()))
+
+
+def kernels_table(results: dict[str, Any], bound: str) -> str:
+    def joined(figures: dict[str, Any], text: Any, passes: tuple[str, ...] = PASSES) -> str:
+        return " / ".join(text(figures[which]) for which in passes if which in figures) or "failed"
+
+    def median(timing: dict[str, Any]) -> str:
+        return f"{timing['us'][1]:,.{0 if timing['us'][1] >= 100 else 1}f}"
+
+    rows = []
+    for name, case in results.items():
+        ours, peers = case["arms"]["ours"], {arm: each for arm, each in case["arms"].items() if arm != "ours"}
+        others = "; ".join(f"{NAMES.get(arm, arm)} {joined(each, median)}" for arm, each in peers.items())
+        share = joined(ours, lambda timing: f"{timing['share_of_limit']:.0%}")
+        if case["bound"] == bound:
+            rows.append([name, joined(ours, median), share, f"{ours.get('peak_mib', 0):,.0f}", others])
+    return table(["Case", "liger_patch, us", f"Share of {bound} speed", "Peak MiB", "Peers, us"], rows)
+
+
+def tables(records: dict[str, Any]) -> dict[str, str]:
+    results = {kind: record.get("results") for kind, record in records.items()}
+    problems = [f"- {problem}" for record in records.values() for problem in record["problems"]]
+    firsts = (
+        [name, *(str(x["ours"][state]) for state in ("cold_s", "warm_s"))] for name, x in results["first_call"].items()
+    )
+    return {
+        "headline": steps_table({name: results["training"][name] for name in HEADLINES}),
+        "training": steps_table(results["training"]),
+        "other-families": steps_table(results["families"]),
+        "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),
+        "longest": arms_table(
+            "Workload", results["longest"], lambda x: f"{x['length']:,} ({x['peak_gib']:.1f} GiB, {x['seconds']:.0f} s)"
+        ),
+        "trainer": arms_table("Workload", results["trainer"], lambda x: f"{x['tokens_per_s']:,} ({x['peak_gib']:.1f})"),
+        "generation": generation_table(results["generation"]),
+        "first-call": table(["Workload", "Empty cache, s", "Warm cache, s"], firsts),
+        "copy-bound": kernels_table(results["kernels"], "copy"),
+        "matmul-bound": kernels_table(results["kernels"], "matmul"),
+        "objections": "\n".join(problems) or "None.",
+        "setting": ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items()) + ".",
+        "families": families_table(),
+    }
