@@ -12,7 +12,7 @@ from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
-from liger_patch.hf import decoder, generation, keyless, masks, survey
+from liger_patch.hf import decoder, generation, keyless, masks, sharding, survey
 from liger_patch.hf.attachment import is_attached, linear_obstacle
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
 from liger_patch.log import warn_once
@@ -54,12 +54,7 @@ def loss_obstacle(model: Any) -> str | None:
 
 
 def head_obstacle(model: Any) -> str | None:
-    if hasattr(model, "_get_fsdp_state"):
-        state = model._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        if any(getattr(group, "_reshard_after_forward", True) for group in groups):
-            return "FSDP frees lm_head's weight after the forward pass, before outputs.logits could be read"
-    return linear_obstacle("lm_head", model.lm_head)
+    return None if sharding.is_plain_unit(model.lm_head) else linear_obstacle("lm_head", model.lm_head)
 
 
 def _with_our_loss(model: Any, loss_op: str) -> Any:
@@ -73,7 +68,8 @@ def _with_our_loss(model: Any, loss_op: str) -> Any:
         if reason := head_obstacle(model):
             warn_once(f"the loss is not fused with the head: {reason}")
         else:
-            twin.__dict__["lm_head"] = functools.partial(defer, model.lm_head)
+            lazily = sharding.defer_gathered if sharding.is_managed(model.lm_head) else defer
+            twin.__dict__["lm_head"] = functools.partial(lazily, model.lm_head)
     return twin
 
 

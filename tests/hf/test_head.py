@@ -242,6 +242,6 @@ def test_fsdp(reshard, tmp_path, request, monkeypatch):
     ours = {"loss": output.loss.detach(), "logits": output.logits.detach().clone()}
     output.loss.backward()
     assert_same(ours | {name: p.grad.full_tensor() for name, p in model.named_parameters()}, stock)
-    assert isinstance(output.logits, lazy_logits.LazyLogits) != reshard
+    assert isinstance(output.logits, lazy_logits.LazyLogits)
     assert "own forward" not in str(report(model))
     assert unpatch(model)(**batch()).logits.grad_fn.name() != "_DeferBackward"
