@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, patcher
+from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, patcher, sharding
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
@@ -46,7 +46,8 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """For each part: which implementation runs it, or why it was left alone. Print it."""
-    return Report(tuple(entry for each, family in find_models(model) for entry in _entries(each, family)))
+    models = find_models(sharding.as_gathered(model))
+    return Report(tuple(entry for each, family in models for entry in _entries(each, family)))
 
 
 def _entries(model: Any, family: Family) -> list[Entry]:
