@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from liger_patch import registry
+from liger_patch.hf import sharding
 from liger_patch.hf.attachment import has_only_plumbing
 from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
@@ -37,7 +38,7 @@ def obstacle(decoder: Any) -> str | None:
             continue
         if not has_only_plumbing(module):
             return f"{name} is hooked"
-        if not type(module).__module__.startswith(_TOKEN_WISE):
+        if not sharding.own_class(module).__module__.startswith(_TOKEN_WISE):
             return f"{name} is a {type(module).__name__}, which may look across tokens"
         pending += module._modules.items()
     return None
