@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
-from liger_patch.hf import keyless, layers, lora, masks
+from liger_patch.hf import keyless, layers, lora, masks, sharding
 from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
 from liger_patch.log import warn_once
 from liger_patch.ops import _decoder_layer as fused
@@ -81,6 +81,7 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 def is_unwatched(layer: Any) -> bool:
     """Whether the layer is ours, and nothing but its `forward` sees its input and output."""
     ours = "_liger_lora" in vars(type(layer)) and is_bare(layer) and layer._compiled_call_impl is None
+    ours = ours and not sharding.is_managed(layer)  # FSDP moves the weights between one pass and the next
     return ours and (not (layer.gradient_checkpointing and layer.training) or _checkpoints_itself(layer))
 
 
