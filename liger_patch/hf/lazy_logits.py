@@ -5,6 +5,7 @@ takes the inputs and the steps; any other use computes the values. The tensor ha
 values below autograd, so a first read under `no_grad` or inside a custom Function loses no gradient.
 """
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 Steps = tuple[tuple[Any, ...], ...]  # each is a tensor method's name, then its arguments
 REMEDY = "or patch with fused_linear_cross_entropy=False to have them computed in the forward pass"
 
+_DDP = torch.nn.parallel.DistributedDataParallel.__module__
 _SCALAR_STEPS: dict[Any, str] = {
     **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), "div"),
     **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), "mul"),
@@ -138,6 +140,11 @@ class LazyLogits(Tensor):
             raise RuntimeError(f"the fused loss forms no gradient for outputs.logits; call without labels, {REMEDY}")
         if function is Tensor.float and this is not None and this.dtype == torch.float32:
             return this
+        # With `find_unused_parameters`, which Trainer sets by default, DDP clones each output inside a Function. Anyone
+        # else's clone is a snapshot that must outlast the optimizer's step.
+        by_ddp = function is Tensor.clone and sys._getframe(1).f_globals.get("__name__") == _DDP
+        if by_ddp and this is not None and this.pending.values is None and not torch.is_grad_enabled():
+            return LazyLogits(replace(this.pending))
         scalar = function in _SCALAR_STEPS and not kwargs and all(type(x) in (int, float) for x in args[1:])
         if scalar and this is not None and this.pending.values is None and _is_untouched(this):
             pending = replace(this.pending, steps=(*this.pending.steps, (_SCALAR_STEPS[function], *args[1:])))
