@@ -5,6 +5,7 @@ deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can b
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -69,10 +70,20 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
 
 def reaches_class_forward(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`. accelerate wraps it on the instance, in two ways."""
-    own = module.__dict__.get("_old_forward") or module.__dict__.get("forward")
+    own = _behind_trls_head(module.__dict__.get("_old_forward") or module.__dict__.get("forward"))
     if own is None or getattr(own, "__func__", None) is type(module).forward:
         return True
     return hasattr(getattr(module.__dict__.get("_original_forward"), "__func__", None), "_liger_reads_options")
+
+
+def _behind_trls_head(forward: Any) -> Any:
+    """TRL's trainers wrap a model's `forward`, and hand on every call that does not ask for their own loss head."""
+    function = getattr(forward, "__func__", None)
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
+            break
+        forward, function = inner, getattr(inner, "__func__", None)
+    return forward
 
 
 def is_bare(module: nn.Module) -> bool:
