@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from liger_patch.hf import hub_kernels
 from liger_patch.hf.rebinding import callees
 
 # A function from the stock class and some settings to the subclass's members, followed by those settings.
@@ -21,6 +22,7 @@ _PLUMBING = ("torch.distributed.fsdp.", "accelerate.hooks")
 
 
 def attach(module: nn.Module, recipe: Recipe) -> None:
+    hub_kernels.take_off(module)
     _set_class(module, _subclass(stock_class(type(module)), recipe))
 
 
@@ -65,7 +67,8 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
     for name in ("forward", "_norm"):
         if unwrapped(getattr(cls, name, None)) is not unwrapped(getattr(expected, name, None)):
             return f"{cls.__name__} has its own {name}"
-    return None if reaches_class_forward(module) else "its forward was replaced on the instance"
+    plain = reaches_class_forward(module) or hub_kernels.runs_on(module)
+    return None if plain else "its forward was replaced on the instance"
 
 
 def reaches_class_forward(module: nn.Module) -> bool:
@@ -156,7 +159,7 @@ def _cached_subclass(stock: Any, recipe: Recipe, code_it_was_made_from: Hashable
 
     build, *settings = recipe
     members = build(stock, *settings) | {"__init__": functools.wraps(stock.__init__)(__init__)}
-    members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe}
+    members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe} | hub_kernels.MEMBERS
     # transformers finds classes by name: in saved configs, device maps and its record of outputs.
     return type(
         stock.__name__, (stock,), members | {"__module__": stock.__module__, "__qualname__": stock.__qualname__}

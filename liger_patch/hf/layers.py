@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from transformers import activations
 
 from liger_patch import ops
-from liger_patch.hf.attachment import is_bare
+from liger_patch.hf import hub_kernels
+from liger_patch.hf.attachment import is_bare, is_hooked
 from liger_patch.log import warn_once
 from liger_patch.reference.layer import Norm
 
@@ -50,7 +51,8 @@ def mlp_obstacle(mlp: Any) -> str | None:
     activation = mlp.act_fn
     if type(activation) not in _ACTIVATIONS:
         return f"there is no kernel for its activation, {type(activation).__name__}"
-    return None if is_bare(activation) else "its activation is hooked"
+    from_hub = hub_kernels.runs_on(activation) and not is_hooked(activation) and "_hf_hook" not in vars(activation)
+    return None if from_hub or is_bare(activation) else "its activation is hooked"
 
 
 def activation_of(mlp: Any) -> str:

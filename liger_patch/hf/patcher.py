@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from liger_patch import registry
-from liger_patch.hf import head, parts, verification
+from liger_patch.hf import head, hub_kernels, parts, verification
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import Options, parse
 from liger_patch.hf.parts import Placement
@@ -42,12 +42,14 @@ def unpatch(model: nn.Module | None = None) -> nn.Module | None:
     if model is not None:
         for each, _ in find_models(model):
             _restore(each)
+            hub_kernels.put_back(each)
         return model
     for family in list(_process_wide):
         del _process_wide[family], family.cls("PreTrainedModel").post_init
         for each in _living(family):
             if (record := record_of(each)) and record.process_wide:
                 _restore(each)
+                hub_kernels.put_back(each)
     return None
 
 
