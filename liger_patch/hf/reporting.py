@@ -102,7 +102,7 @@ def _obstacle(model: Any, family: Family, part: str, module: Any) -> str | None:
 
 def _lora_entry(model: Any, title: str, adapted: int, layer: Entry) -> Entry:
     """Adapters are fused with their layer or not at all."""
-    found = [decoder_layer.read(module) for module in model.modules() if hasattr(module, "_liger_lora")]
+    found = [decoder_layer.read(module) for module in model.modules() if hasattr(type(module), "_liger_lora")]
     fused = sum(sum(map(bool, each[1].adapters)) for each in found if not isinstance(each, str))
     fused = fused if layer.implementation == "triton" else 0
     notes = [f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"] * (
