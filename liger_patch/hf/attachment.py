@@ -96,7 +96,7 @@ def is_bare(module: nn.Module) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     return bool(
-        (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
+        (module._forward_hooks and not all(map(_changes_no_value, module._forward_hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -117,6 +117,12 @@ def has_only_plumbing(module: nn.Module) -> bool:
     if "forward" in module.__dict__:
         hooks.append(module.__dict__.get("_hf_hook"))
     return all(_only_records(hook) or str(getattr(hook, "__module__", "")).startswith(_PLUMBING) for hook in hooks)
+
+
+def _changes_no_value(hook: Any) -> bool:
+    """With gradient checkpointing, transformers and PEFT hook the embedding to make its output require a gradient."""
+    ask_for_gradients = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return _only_records(hook) or (ask_for_gradients and hook.__module__.startswith(("transformers.", "peft.")))
 
 
 def _only_records(hook: Any) -> bool:
