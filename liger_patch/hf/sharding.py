@@ -1,5 +1,8 @@
-"""FSDP, under which a weight is whole only while the module of its unit is being called."""
+"""FSDP and ZeRO-3, under which a weight is whole only while its unit is being called."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,6 +64,20 @@ def as_gathered(module: Any) -> Any:
         for name, x in module._parameters.items()
     }
     return _twin(module, type(module), _modules=children, _parameters=parameters)
+
+
+@contextlib.contextmanager
+def outside_zero_init() -> Iterator[None]:
+    """While a model loads under ZeRO-3, DeepSpeed partitions every module that is built, whoever builds it."""
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if zero is None:
+        yield
+        return
+    zero.shutdown_init_context()
+    try:
+        yield
+    finally:
+        zero.restore_init_context()
 
 
 def _twin(module: nn.Module, cls: Any, **changes: Any) -> Any:

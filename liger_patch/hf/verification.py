@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from liger_patch import log, registry
-from liger_patch.hf import parts
+from liger_patch.hf import parts, sharding
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import LAYER_PARTS, Options
 from liger_patch.hf.rebinding import callees
@@ -48,6 +48,7 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
     key = (repr(vars(tiny)), code, options)
     if key not in _verdicts:
         with (
+            sharding.outside_zero_init(),
             torch.device("cpu"),
             torch.inference_mode(False),
             torch.enable_grad(),
