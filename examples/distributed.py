@@ -1,0 +1,90 @@
+"""Fine-tune on several GPUs with accelerate, on liger_patch's kernels.
+
+    accelerate launch --config_file examples/fsdp2.yaml --num_processes 8 examples/distributed.py
+
+With `--multi_gpu` in place of the config, it runs under DDP.
+"""
+
+import argparse
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+from torch.utils.data import DataLoader
+from transformers import AutoConfig
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
+
+from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive
+from examples.finetune import DEFAULT_ARCHITECTURE, cut_into_rows, load_tokenizer, read_documents
+from liger_patch import AutoLigerModel, report
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
+    parser.add_argument("--output", type=Path, default=Path("output/distributed"), help="where the checkpoint goes")
+    parser.add_argument("--steps", type=positive, default=20, help="optimizer steps")
+    parser.add_argument("--batch-size", type=positive, default=4 if ON_GPU else 1, help="sequences a step and process")
+    parser.add_argument("--length", type=positive, default=1024 if ON_GPU else 256, help="tokens a sequence")
+    parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
+    parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
+    return parser.parse_args()
+
+
+def train(args: argparse.Namespace, accelerator: Accelerator) -> None:
+    documents = read_documents(args.data)
+    if args.from_scratch and args.model == DEFAULT_MODEL:
+        config = AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
+    else:
+        config = AutoConfig.from_pretrained(args.model)
+    tokenizer = load_tokenizer(args, config, documents)
+    rows = torch.tensor([row["input_ids"] for row in cut_into_rows(documents, tokenizer, args.length)])
+
+    set_seed(0)
+    # The model is patched here, before accelerate wraps or shards it. Nothing else differs from a stock script.
+    if args.from_scratch:
+        model = AutoLigerModel.from_config(config, dtype=torch.float32)
+    else:
+        model = AutoLigerModel.from_pretrained(args.model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate or (5e-4 if args.from_scratch else 5e-5))
+    loader = DataLoader(list(rows), args.batch_size, shuffle=True)  # type: ignore[arg-type,var-annotated]
+    model, optimizer, loader = accelerator.prepare(model.train(), optimizer, loader)
+    accelerator.print(f"{accelerator.num_processes} processes, {accelerator.distributed_type.value}\n{report(model)}")
+
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for step, tokens in enumerate(itertools.islice(batches, args.steps), 1):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        accelerator.print(f"step {step:>4}  loss {accelerator.reduce(loss.detach(), 'mean').item():.3f}")
+
+    weights = accelerator.get_state_dict(model)  # every process takes part in gathering them
+    if accelerator.is_main_process:
+        accelerator.unwrap_model(model).save_pretrained(args.output, state_dict=weights)
+        tokenizer.save_pretrained(args.output)
+        print(f"Saved to {args.output}; stock transformers loads it with AutoModelForCausalLM.from_pretrained.")
+
+
+def main() -> None:
+    args = parse_arguments()
+    if not ON_GPU:  # accelerate joins CPU processes only when told to, and then uses DDP whatever the config says
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    accelerator = Accelerator(cpu=not ON_GPU)
+    try:
+        make_output_folder(args.output, args.model)
+        train(args, accelerator)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"distributed: {error}") from None
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()
