@@ -1,0 +1,267 @@
+"""One rank of test_distributed.py. It runs every case, stock and then patched, and writes down each one's fault."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import default_collate
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+from examples import distributed
+from liger_patch import AutoLigerModel, patch, report
+from liger_patch.ops import _capture, _layer_graphs
+from tests.hf.models import with_lora
+from tests.stacks import example
+from tests.stacks.common import (
+    SINGLE_OPS,
+    assert_as_accurate,
+    assert_same_run,
+    rows,
+    small,
+    trainer_for,
+    watch,
+    weights,
+    whole,
+)
+from tests.support import DEVICE, ON_GPU
+
+
+def share(step):
+    """This rank's batch. Each rank and step has its own padding."""
+    start = 2 * (step * dist.get_world_size() + dist.get_rank())
+    inputs = default_collate(rows(start + 2)[start:])
+    return {name: x.to(DEVICE) for name, x in inputs.items()} | {"use_cache": False}
+
+
+def train(model, optimizer, backward=torch.Tensor.backward, steps=2):
+    before = weights(model)
+    for step in range(steps):
+        loss = model.train()(**share(step)).loss
+        backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"loss": whole(loss).float()} | {name: after - before[name] for name, after in weights(model).items()}
+
+
+def sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5, foreach=False)
+
+
+@contextlib.contextmanager
+def fresh_accelerate(sharding=False):
+    """accelerate turns to FSDP only on GPUs, though its wrapping works as well on CPUs."""
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if self._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self._mixed_precision)
+
+    environment = dict(os.environ)
+    with pytest.MonkeyPatch.context() as patcher:
+        if sharding and not ON_GPU:
+            patcher.setattr(AcceleratorState, "__init__", with_fsdp)
+        try:
+            yield
+        finally:
+            AcceleratorState._reset_state(True)
+            GradientState._reset_state()
+            os.environ.clear()
+            os.environ.update(environment)
+
+
+def compare(run, build, half=False):
+    """`run(model, half)` trains. Everything must stay fused."""
+    exact, model = run(build(), False), patch(build())
+    stock = run(build(), True) if half else exact
+    with watch() as seen:
+        ours = run(model, half)
+    assert_as_accurate(ours, stock, exact) if half else assert_same_run(ours, stock)
+    seen.assert_fused()
+    return model
+
+
+def ddp(build, **settings):
+    def run(model, half):
+        with fresh_accelerate():
+            accelerator = Accelerator(cpu=not ON_GPU, kwargs_handlers=[DistributedDataParallelKwargs(**settings)])
+            model, optimizer = accelerator.prepare(model, sgd(model))
+            assert isinstance(model, DistributedDataParallel)
+            return train(model, optimizer, accelerator.backward)
+
+    compare(run, build)
+
+
+def fsdp(build, half=False, steps=1, **settings):
+    def run(model, half):
+        with fresh_accelerate(sharding=True):
+            wrapping = {"auto_wrap_policy": "transformer_based_wrap", "reshard_after_forward": True}
+            plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **wrapping | settings)
+            accelerator = Accelerator(cpu=not ON_GPU, mixed_precision="bf16" if half else "no", fsdp_plugin=plugin)
+            model, optimizer = accelerator.prepare(model, sgd(model))
+            assert sum(isinstance(module, FSDPModule) for module in model.modules()) > 2
+            return train(model, optimizer, accelerator.backward, steps)
+
+    found = report(compare(run, build, half))
+    assert found["layer"].modules and found["loss"].op == "linear_cross_entropy", found
+
+
+def fsdp_in_trainer(build):
+    def run(model, half):
+        with fresh_accelerate(sharding=True):
+            sharding = {"fsdp": True, "fsdp_config": {"version": 2}, "gradient_checkpointing": True}
+            trainer, before = (
+                trainer_for(model, FOLDER, max_steps=1, gradient_accumulation_steps=2, **sharding),
+                weights(model),
+            )
+            losses = torch.tensor([trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
+            assert isinstance(model, FSDPModule)
+            for module in model.modules():  # evaluation leaves some of them gathered
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+            return {"loss": losses} | {name: after - before[name] for name, after in weights(model).items()}
+
+    compare(run, build)
+
+
+def fsdp_by_hand(units):
+    """Every unit is sharded again after its forward pass. Logits are used in a loss, and read after the step."""
+
+    def run(model):
+        for unit in (*model.model.layers, *units(model), model):
+            fully_shard(unit, reshard_after_forward=True)
+        before, optimizer = weights(model), sgd(model)
+        first, second = (model.train()(**share(step)) for step in range(2))
+        first.loss.backward()
+        (second.loss + second.logits[:, :5].square().mean()).backward()
+        optimizer.step()
+        late = {"loss": whole(first.loss), "logits": whole(first.logits[:, :5])}
+        return late | {name: after - before[name] for name, after in weights(model).items()}
+
+    stock, model = run(small("gemma2", tie_word_embeddings=False)), patch(small("gemma2", tie_word_embeddings=False))
+    with watch() as seen:
+        ours = run(model)
+    assert_same_run(ours, stock)
+    assert len(seen.layers) == seen.losses == 2 and not seen.warnings, seen
+
+
+def fsdp_as_one_unit():
+    """The layers have no hooks, and so would otherwise go into CUDA graphs, from their second step."""
+
+    def run(model, half):
+        fully_shard(model, reshard_after_forward=True)
+        return train(model, sgd(model))
+
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(_capture, "available", lambda device: True)
+        patcher.setattr(_layer_graphs.Replayer, "run", None)
+        compare(run, small)
+
+
+def fsdp_casting_its_outputs():
+    def run(model):
+        for unit in (model.lm_head, model):
+            fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32))
+        return model(**share(0))
+
+    stock, model = run(small()), patch(small())
+    with watch() as seen:
+        ours = run(model)
+    assert ours.logits.dtype == stock.logits.dtype and ours.loss.item() == pytest.approx(stock.loss.item(), rel=0.01)
+    assert seen.layers and not seen.losses and seen.warned("casts the logits"), seen
+
+
+def loaded_distributed(**sizes):
+    """Through `from_pretrained`, so that the model is patched when it is already sharded."""
+    folder = FOLDER / f"model{dist.get_rank()}"
+    model = small("qwen3", num_key_value_heads=2)
+    folder.mkdir(exist_ok=True)
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")  # `save_pretrained` writes on one rank only
+
+    def load(auto):
+        return auto.from_pretrained(folder, distributed_config=DistributedConfig(**sizes), attn_implementation="eager")
+
+    def run(model):
+        loss = model.train()(**default_collate(rows(2))).loss
+        loss.backward()
+        return {"loss": whole(loss)} | {name: whole(p.grad) for name, p in model.named_parameters()}
+
+    stock, model = run(load(AutoModelForCausalLM)), load(AutoLigerModel)
+    with watch() as seen:
+        ours = run(model)
+    assert_same_run(ours, stock)
+    return seen
+
+
+def tensor_parallel():
+    seen = loaded_distributed(tp_size=2)
+    assert not seen.layers and not seen.losses and seen.kernels >= {*SINGLE_OPS, "cross_entropy_forward"}, seen
+    assert seen.warned("a layer runs op by op") and seen.warned("loss is not fused"), seen
+
+
+def the_example():
+    folder, printed = FOLDER / f"example{dist.get_rank()}", io.StringIO()
+    with fresh_accelerate(sharding=True), pytest.MonkeyPatch.context() as patcher, contextlib.redirect_stdout(printed):
+        patcher.setattr(sys, "argv", ["distributed.py", *example.options(folder)])
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+        distributed.train(distributed.parse_arguments(), Accelerator(cpu=True, fsdp_plugin=plugin))
+    if dist.get_rank() == 0:
+        example.check(folder, printed.getvalue())
+
+
+def lora(**changes):
+    return with_lora(small(**changes))
+
+
+TIED = {"tie_word_embeddings": True}
+CASES = {
+    "ddp, lora": lambda: ddp(lambda: with_lora(small(), target_modules=["q_proj"])),
+    "ddp, unused parameters": lambda: ddp(lambda: small("gemma2"), find_unused_parameters=True),
+    "fsdp": lambda: fsdp(small, steps=2),
+    "fsdp, tied, checkpointed": lambda: fsdp(lambda: small("gemma2"), activation_checkpointing=True),
+    "fsdp, tied, bf16": lambda: fsdp(functools.partial(small, "qwen3", **TIED), half=True),
+    "fsdp, lora, bf16, checkpointed": lambda: fsdp(lora, half=True, activation_checkpointing=True),
+    "fsdp, in Trainer": lambda: fsdp_in_trainer(small),
+    "fsdp, lora, in Trainer": lambda: fsdp_in_trainer(functools.partial(lora, **TIED)),
+    "fsdp, the head in the root": lambda: fsdp_by_hand(lambda model: []),
+    "fsdp, the head on its own": lambda: fsdp_by_hand(lambda model: [model.lm_head]),
+    "fsdp, one unit": fsdp_as_one_unit,
+    "fsdp, outputs in fp32": fsdp_casting_its_outputs,
+}
+if not ON_GPU:  # where there are two ranks
+    CASES["loaded with fsdp_size"] = lambda: loaded_distributed(fsdp_size=2).assert_fused()
+    CASES["loaded with tp_size"] = tensor_parallel
+    CASES["the example"] = the_example
+
+if __name__ == "__main__":
+    FOLDER, rank, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.set_num_threads(1)
+    meeting = {"init_method": f"file://{FOLDER}/store", "timeout": timedelta(seconds=120)}
+    dist.init_process_group("nccl" if ON_GPU else "gloo", rank=rank, world_size=size, **meeting)
+    faults = {}
+    for name in sys.argv[2:] or CASES:
+        try:
+            CASES[name]()
+            faults[name] = None
+        except Exception:
+            faults[name] = traceback.format_exc()
+        (FOLDER / f"rank{rank}.json").write_text(json.dumps(faults))
+    dist.destroy_process_group()
