@@ -65,15 +65,17 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 
     def get_checkpointer(self: Any) -> Any:
         """transformers calls this around the layer. The fused layer recomputes by itself, and less than torch would."""
+        if torch.compiler.is_compiling():  # torch 2.11 reads `__dict__` through this very property, without end
+            return self._liger_checkpointer
         if _CHECKPOINTER not in self.__dict__:
             raise AttributeError(_CHECKPOINTER)
         given = self.__dict__[_CHECKPOINTER]
-        if torch.compiler.is_compiling() or not _checkpoints_itself(self):
+        if not _checkpoints_itself(self):
             return given
         return lambda function, *args, **keywords: function(*args, **keywords, **{_CHECKPOINT: given})
 
     def set_checkpointer(self: Any, given: Any) -> None:
-        self.__dict__[_CHECKPOINTER] = given
+        self.__dict__[_CHECKPOINTER] = self.__dict__["_liger_checkpointer"] = given
 
     return {"forward": forward, _CHECKPOINTER: property(get_checkpointer, set_checkpointer), "_liger_lora": fuses_lora}
 

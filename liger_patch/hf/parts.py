@@ -75,6 +75,7 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
         attach(module, (layers.mlp_members,))
     for module in taking("layer"):
         attach(module, (decoder_layer.layer_members, options.lora))
+        vars(module)["_liger_checkpointer"] = vars(module).get("_gradient_checkpointing_func")
     rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
     for module in rope | attention | softmax:
         normalizer = options.attention_normalizer
@@ -95,5 +96,5 @@ def remove(model: nn.Module) -> None:
     for module in model.modules():
         detach(module)
         kept.release(module)
-        for name in ("_liger_loss", "_liger_generates", "_liger_needs_padding"):
+        for name in ("_liger_loss", "_liger_generates", "_liger_needs_padding", "_liger_checkpointer"):
             vars(module).pop(name, None)
