@@ -5,6 +5,7 @@ deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can b
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from liger_patch.hf import hub_kernels
 from liger_patch.hf.rebinding import callees
 
 # A function from the stock class and some settings to the subclass's members, followed by those settings.
@@ -20,6 +22,7 @@ _PLUMBING = ("torch.distributed.fsdp.", "accelerate.hooks")
 
 
 def attach(module: nn.Module, recipe: Recipe) -> None:
+    hub_kernels.take_off(module)
     _set_class(module, _subclass(stock_class(type(module)), recipe))
 
 
@@ -64,15 +67,26 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
     for name in ("forward", "_norm", "_apply_gate"):
         if unwrapped(getattr(cls, name, None)) is not unwrapped(getattr(expected, name, None)):
             return f"{cls.__name__} has its own {name}"
-    return None if reaches_class_forward(module) else "its forward was replaced on the instance"
+    plain = reaches_class_forward(module) or hub_kernels.runs_on(module)
+    return None if plain else "its forward was replaced on the instance"
 
 
 def reaches_class_forward(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`. accelerate wraps it on the instance, in two ways."""
-    own = module.__dict__.get("_old_forward") or module.__dict__.get("forward")
+    own = _behind_trls_head(module.__dict__.get("_old_forward") or module.__dict__.get("forward"))
     if own is None or getattr(own, "__func__", None) is type(module).forward:
         return True
     return hasattr(getattr(module.__dict__.get("_original_forward"), "__func__", None), "_liger_reads_options")
+
+
+def _behind_trls_head(forward: Any) -> Any:
+    """TRL's trainers wrap a model's `forward`, and hand on every call that does not ask for their own loss head."""
+    function = getattr(forward, "__func__", None)
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
+            break
+        forward, function = inner, getattr(inner, "__func__", None)
+    return forward
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -80,9 +94,9 @@ def is_bare(module: nn.Module) -> bool:
     return not ("forward" in module.__dict__ or is_hooked(module))
 
 
-def is_hooked(module: nn.Module, harmless: Callable[[Any], bool] = lambda hook: False) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     return bool(
-        (module._forward_hooks and not all(_only_records(x) or harmless(x) for x in module._forward_hooks.values()))
+        (module._forward_hooks and not all(map(_changes_no_value, module._forward_hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -105,6 +119,12 @@ def has_only_plumbing(module: nn.Module) -> bool:
     return all(_only_records(hook) or str(getattr(hook, "__module__", "")).startswith(_PLUMBING) for hook in hooks)
 
 
+def _changes_no_value(hook: Any) -> bool:
+    """With gradient checkpointing, transformers and PEFT hook the embedding to make its output require a gradient."""
+    ask_for_gradients = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return _only_records(hook) or (ask_for_gradients and hook.__module__.startswith(("transformers.", "peft.")))
+
+
 def _only_records(hook: Any) -> bool:
     """transformers' hooks for `output_attentions` and the like. They stay for good, and idle unless the call asks."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
@@ -122,9 +142,9 @@ def linear_obstacle(name: str, module: Any) -> str | None:
     return None
 
 
-def twin_of(module: nn.Module, **changes: Any) -> Any:
+def twin_of(module: nn.Module, cls: Any = None, **changes: Any) -> Any:
     """A shallow copy for one call, with other attributes, so that the module itself holds no state of the call."""
-    twin = object.__new__(type(module))
+    twin = object.__new__(cls or type(module))
     twin.__dict__.update(module.__dict__, **changes)
     return twin
 
@@ -152,7 +172,7 @@ def _cached_subclass(stock: Any, recipe: Recipe, code_it_was_made_from: Hashable
 
     build, *settings = recipe
     members = build(stock, *settings) | {"__init__": functools.wraps(stock.__init__)(__init__)}
-    members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe}
+    members |= {"__reduce_ex__": __reduce_ex__, "_liger_recipe": recipe} | hub_kernels.MEMBERS
     # transformers finds classes by name: in saved configs, device maps and its record of outputs.
     return type(
         stock.__name__, (stock,), members | {"__module__": stock.__module__, "__qualname__": stock.__qualname__}

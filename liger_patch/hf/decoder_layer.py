@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
-from liger_patch.hf import keyless, layers, lora, masks
+from liger_patch.hf import keyless, layers, lora, masks, sharding
 from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
 from liger_patch.hf.attention import dropout_of
 from liger_patch.log import warn_once
@@ -66,15 +66,17 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 
     def get_checkpointer(self: Any) -> Any:
         """transformers calls this around the layer. The fused layer recomputes by itself, and less than torch would."""
+        if torch.compiler.is_compiling():  # torch 2.11 reads `__dict__` through this very property, without end
+            return self._liger_checkpointer
         if _CHECKPOINTER not in self.__dict__:
             raise AttributeError(_CHECKPOINTER)
         given = self.__dict__[_CHECKPOINTER]
-        if torch.compiler.is_compiling() or not _checkpoints_itself(self):
+        if not _checkpoints_itself(self):
             return given
         return lambda function, *args, **keywords: function(*args, **keywords, **{_CHECKPOINT: given})
 
     def set_checkpointer(self: Any, given: Any) -> None:
-        self.__dict__[_CHECKPOINTER] = given
+        self.__dict__[_CHECKPOINTER] = self.__dict__["_liger_checkpointer"] = given
 
     return {"forward": forward, _CHECKPOINTER: property(get_checkpointer, set_checkpointer), "_liger_lora": fuses_lora}
 
@@ -82,6 +84,7 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 def is_unwatched(layer: Any) -> bool:
     """Whether the layer is ours, and nothing but its `forward` sees its input and output."""
     ours = "_liger_lora" in vars(type(layer)) and is_bare(layer) and layer._compiled_call_impl is None
+    ours = ours and not sharding.is_managed(layer)  # FSDP moves the weights between one pass and the next
     return ours and (not (layer.gradient_checkpointing and layer.training) or _checkpoints_itself(layer))
 
 

@@ -54,11 +54,7 @@ def obstacle(model: Any) -> str | None:
     if reason := masks.obstacle(decoder) or linear_obstacle("lm_head", model.lm_head):
         return reason
     for name, module in (("the decoder", decoder), *decoder.named_children()):
-        if (
-            is_hooked(module, _only_asks_for_gradients)
-            or "forward" in vars(module)
-            or not is_known(module, ("torch.nn.", "transformers."))
-        ):
+        if is_hooked(module) or "forward" in vars(module) or not is_known(module, ("torch.nn.", "transformers.")):
             return f"{name} is hooked or replaced"
     if any(kind in str(getattr(model.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary frequencies change with the length"
@@ -72,12 +68,6 @@ def obstacle(model: Any) -> str | None:
         if layer.training and dropout_of(layer.self_attn):
             return "attention has dropout"
     return None
-
-
-def _only_asks_for_gradients(hook: Any) -> bool:
-    """Gradient checkpointing leaves such a hook on the embedding for good."""
-    theirs = str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
-    return theirs and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
 
 def _generate(

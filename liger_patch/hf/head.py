@@ -12,7 +12,7 @@ from transformers import masking_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from liger_patch import ops
-from liger_patch.hf import decoder, generation, keyless, masks, survey
+from liger_patch.hf import decoder, generation, keyless, masks, sharding, survey
 from liger_patch.hf.attachment import is_attached, is_bare, linear_obstacle, twin_of
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.layout import Layout
@@ -57,14 +57,9 @@ def loss_obstacle(model: Any) -> str | None:
 
 
 def head_obstacle(model: Any) -> str | None:
-    if hasattr(model, "_get_fsdp_state"):
-        state = model._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        if any(getattr(group, "_reshard_after_forward", True) for group in groups):
-            return "FSDP frees lm_head's weight after the forward pass, before outputs.logits could be read"
     if (owner := owner_of_head(model)) is not model and not is_bare(owner):
         return "language_model is hooked"
-    return linear_obstacle("lm_head", owner.lm_head)
+    return None if sharding.is_plain_unit(owner.lm_head) else linear_obstacle("lm_head", owner.lm_head)
 
 
 def owner_of_head(model: Any) -> Any:
@@ -83,7 +78,8 @@ def _with_our_loss(model: Any, loss_op: str) -> Any:
             warn_once(f"the loss is not fused with the head: {reason}")
         else:
             owner = owner_of_head(model)
-            changes = {"lm_head": functools.partial(defer, owner.lm_head)}
+            lazily = sharding.defer_gathered if sharding.is_managed(owner.lm_head) else defer
+            changes = {"lm_head": functools.partial(lazily, owner.lm_head)}
             changes = changes if owner is model else {"language_model": twin_of(owner, **changes)}
     return twin_of(model, _loss_function=_loss, **changes)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from liger_patch import registry
+from liger_patch.hf import sharding
 from liger_patch.hf.attachment import has_only_plumbing, is_attached
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.layout import Layout
@@ -46,7 +47,7 @@ def obstacle(decoder: Any) -> str | None:
 
 def is_known(module: nn.Module, packages: tuple[str, ...]) -> bool:
     """From one of the `packages`, or a part of an added family that has been through the check against stock."""
-    cls = type(module)
+    cls = sharding.own_class(module)
     return cls.__module__.startswith(packages) or is_attached(module) or cls.__name__.endswith("RotaryEmbedding")
 
 

@@ -116,6 +116,7 @@ def install(model: Any, family: Family, options: Options, plan: dict[str, Placem
             attach(module, (members,))
     for module in taking("layer"):
         attach(module, (decoder_layer.layer_members, options.lora))
+        vars(module)["_liger_checkpointer"] = vars(module).get("_gradient_checkpointing_func")
     rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
     for module in rope | attention | softmax:
         replaced = module in softmax or (options.attention_normalizer != "softmax" and module in attention)
@@ -137,5 +138,5 @@ def remove(model: nn.Module) -> None:
     for module in model.modules():
         detach(module)
         kept.release(module)
-        for name in ("_liger_loss", "_liger_generates", "_liger_needs_padding"):
+        for name in ("_liger_loss", "_liger_generates", "_liger_needs_padding", "_liger_checkpointer"):
             vars(module).pop(name, None)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, parts, patcher
+from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, parts, patcher, sharding
 from liger_patch.hf.attachment import is_attached
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.families import Family, find_models
@@ -49,7 +49,8 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """For each part: which implementation runs it, or why it was left alone. Print it."""
-    return Report(tuple(entry for each, family in find_models(model) for entry in _entries(each, family)))
+    models = find_models(sharding.as_gathered(model))
+    return Report(tuple(entry for each, family in models for entry in _entries(each, family)))
 
 
 def _entries(model: Any, family: Family) -> list[Entry]:
@@ -110,7 +111,7 @@ def _obstacle(model: Any, family: Family, part: str, module: Any) -> str | None:
 
 def _lora_entry(model: Any, title: str, adapted: int, layer: Entry) -> Entry:
     """Adapters are fused with their layer or not at all."""
-    found = [decoder_layer.read(module) for module in model.modules() if hasattr(module, "_liger_lora")]
+    found = [decoder_layer.read(module) for module in model.modules() if hasattr(type(module), "_liger_lora")]
     fused = sum(sum(map(bool, each[1].adapters)) for each in found if not isinstance(each, str))
     fused = fused if layer.implementation == "triton" else 0
     notes = [f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"] * (

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from liger_patch import log, registry
-from liger_patch.hf import parts, probe
+from liger_patch.hf import parts, probe, sharding
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import LAYER_PARTS, Options
 from liger_patch.hf.rebinding import callees
@@ -39,6 +39,7 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
     key = (repr(vars(tiny)), code, options, family)
     if key not in _verdicts:
         with (
+            sharding.outside_zero_init(),
             torch.device("cpu"),
             torch.inference_mode(False),
             torch.enable_grad(),
