@@ -17,14 +17,13 @@ from convergence import faults, plot, table, verdict
 from convergence.comparison import compare
 
 
-def train_all(rows: list[table.Row], scale: table.Scale) -> tuple[list[verdict.Run], list[str]]:
+def train_all(rows: list[table.Row], scale: table.Scale, workers: int) -> tuple[list[verdict.Run], list[str]]:
     """The runs, and the errors of rows that raised, which do not cost the other rows their results."""
 
     def turn(row: table.Row) -> tuple[Any, ...]:
         # Long jobs first. Among equals the families alternate, so that later jobs find their kernels compiled.
         return row.control_only, not faults.of(row), row.method != "lora", row.method != "full", row.layout
 
-    workers = min(os.cpu_count() or 1, 14)
     if scale.device == "cuda":
         workers = min(workers, max(1, torch.cuda.mem_get_info()[0] // 2**31))
     runs, errors = [], []
@@ -41,12 +40,15 @@ def train_all(rows: list[table.Row], scale: table.Scale) -> tuple[list[verdict.R
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m convergence", description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=table.FAMILIES, default=list(table.FAMILIES))
+    parser.add_argument("--families", nargs="+", choices=("all", *table.FAMILIES), default=list(table.DENSE))
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 14), help="processes at once")
     parser.add_argument("--output", type=Path, default=Path("output"))
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     scale = table.GPU if torch.cuda.is_available() else table.INTERPRETER
-    runs, problems = train_all(table.rows(args.families), scale)
+    runs, problems = train_all(
+        table.rows(table.FAMILIES if "all" in args.families else args.families), scale, max(1, args.workers)
+    )
     if not any(run["method"] == "full" for run in runs):
         raise SystemExit("\n".join(problems))
 

@@ -1,5 +1,6 @@
 """What is trained: the families, layouts and methods, at the scale that the machine allows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Row(NamedTuple):
         return self.layout not in (METHODS[self.method].layouts if self.family in DENSE else ("padded",))
 
 
-def rows(families: list[str]) -> list[Row]:
+def rows(families: Iterable[str]) -> list[Row]:
     """Stock also runs on the layouts that the patched model does not, so that every bound rests on three controls."""
     return [
         Row(family, layout, name)

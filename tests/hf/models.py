@@ -75,19 +75,20 @@ def gradients(model):
     return {name.replace("._checkpoint_wrapped_module", ""): p.grad for name, p in model.named_parameters()}
 
 
-def assert_same(ours, stock):
+def assert_same(ours, stock, tolerance=2e-5):
     """For fp32 models, where a wrong formula shows at 1e-2 and rounding at 1e-6."""
     assert ours.keys() == stock.keys()
     for name, expected in stock.items():
         assert (ours[name] is None) == (expected is None), name
         if expected is not None:
             assert (ours[name].dtype, ours[name].shape) == (expected.dtype, expected.shape), name
-            assert (ours[name] - expected).norm() <= 2e-5 * expected.norm() + 1e-7, name
+            error, size = (ours[name] - expected).norm(), expected.norm()
+            assert error <= tolerance * size + 1e-7, f"{name}: off by {error:.2g} in {size:.2g}"
 
 
-def assert_as_stock(stock, inputs=None, patched=None, loss_of=lambda output: output.loss, **options):
+def assert_as_stock(stock, inputs=None, patched=None, loss_of=lambda output: output.loss, tolerance=2e-5, **options):
     patched = patched or patch(copy.deepcopy(stock), **options)
-    assert_same(*(results(model, inputs or batch(), loss_of) for model in (patched, stock)))
+    assert_same(*(results(model, inputs or batch(), loss_of) for model in (patched, stock)), tolerance)
 
 
 def assert_as_accurate_as_stock(ours, plain, exact):

@@ -57,6 +57,11 @@ def wiring(backend):
     backend("triton" if ON_GPU else "torch")
 
 
+def tolerance_for(family):
+    """A decay's gradient is a sum that nearly cancels, and Gemma 4 does not scale its scores. Both magnify rounding."""
+    return 2e-4 if FAMILIES[family].cls("GatedDeltaNet") or family.startswith("gemma4") else 2e-5
+
+
 def kernels_of(family):
     row, names = FAMILIES[family], {"rms_norm_backward", "attention_dkv", "cross_entropy_forward", "scale_and_cast"}
     names |= {"rope_rotate"} if row.layer else {"head_rope_backward", "residual_add"}
@@ -70,7 +75,7 @@ def kernels_of(family):
 def test_loss_logits_and_gradients_on_the_kernels(family, launched, caplog):
     stock = tiny(family)
     model, inputs = patch(tiny(family, "sdpa"), strict=True), with_images(stock, padded((14, 9)))
-    assert_as_stock(stock, inputs, model)
+    assert_as_stock(stock, inputs, model, tolerance=tolerance_for(family))
     assert set(launched) >= kernels_of(family) and "liger_patch:" not in caplog.text
     assert "cross_entropy_backward" not in launched  # so the loss needed no logits
 
@@ -81,7 +86,12 @@ def test_other_layouts_and_life_after_patching(family, wiring):
     model = pickle.loads(pickle.dumps(patch(copy.deepcopy(stock), strict=True)))
     for inputs in (batch(), batch("packed"), batch("right padded"), with_images(stock, batch("left padded"))):
         text = inputs["input_ids"].masked_fill(inputs["input_ids"] == models.IMAGE_TOKEN, 4)
-        assert_as_stock(stock, inputs if "pixel_values" in inputs else inputs | {"input_ids": text}, model)
+        assert_as_stock(
+            stock,
+            inputs if "pixel_values" in inputs else inputs | {"input_ids": text},
+            model,
+            tolerance=tolerance_for(family),
+        )
     assert not any(map(is_attached, unpatch(model).modules()))
 
 

@@ -46,11 +46,13 @@ def test_layers_compiled_one_by_one_keep_the_fused_loss():
 
 def test_trainers_switch_with_checkpointing(tmp_path, launched, monkeypatch):
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # restored afterwards, whatever Trainer sets
-    # Or the switch would also turn TF32 on, for the rest of the process.
+    # Or the switch would also turn TF32 on, for the rest of the process. accelerate does so too.
     monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     changes = {"max_steps": 1, "gradient_checkpointing": True}
     stock, graphs = trained(trainer_for(small(), tmp_path, **changes)), torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
-    ours = trained(trainer_for(patch(small()), tmp_path, torch_compile_backend="aot_eager", **changes))
+    trainer = trainer_for(patch(small()), tmp_path, torch_compile_backend="aot_eager", **changes)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    ours = trained(trainer)
     assert_same_run(ours, stock)
     assert graphs["unique_graphs"] > before and {"rms_norm_backward", "glu_backward"} <= set(launched)
