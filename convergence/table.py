@@ -70,4 +70,8 @@ GPU = Scale("cuda", 200, 4, 384, 4096, 512, 4, None, 48, 2e-4)
 
 def config_for(family: str, scale: Scale) -> Any:
     size = scale.head_size or DENSE.get(family, scale.hidden // scale.heads)
-    return models.config_for(family, models.Sizes(scale.vocabulary, scale.hidden, scale.heads, size, scale.window))
+    sizes = models.Sizes(scale.vocabulary, scale.hidden, scale.heads, size, scale.window)
+    # A young delta layer normalises outputs that are nearly zero. With the usual epsilon, even two stock runs that
+    # start 1e-7 apart then end a tenth apart, and no bound could tell a fault from chance.
+    calmer = {"rms_norm_eps": 0.01} if families.FAMILIES[family].cls("GatedDeltaNet") else {}
+    return models.config_for(family, sizes, **calmer | ({"logits_scaling": 1.25} if family == "granite" else {}))

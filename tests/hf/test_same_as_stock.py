@@ -123,7 +123,7 @@ def test_the_pretrained_smollm2(launched):
     name, options = "HuggingFaceTB/SmolLM2-135M-Instruct", {"dtype": torch.float32}
     texts = ["A kernel is fast when it moves each byte once.", "Gradients must match."]
     inputs = dict(AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
-    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    inputs |= {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100), "use_cache": False}
     stock = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", **options)
     ours, expected = (results(m, inputs) for m in (AutoLigerModel.from_pretrained(name, strict=True, **options), stock))
     assert set(launched) >= BY_DEFAULT

@@ -233,8 +233,6 @@ def lora(**changes):
 
 TIED = {"tie_word_embeddings": True}
 CASES = {
-    "ddp, lora": lambda: ddp(lambda: with_lora(small(), target_modules=["q_proj"])),
-    "ddp, unused parameters": lambda: ddp(lambda: small("gemma2"), find_unused_parameters=True),
     "fsdp": lambda: fsdp(small, steps=2),
     "fsdp, tied, checkpointed": lambda: fsdp(lambda: small("gemma2"), activation_checkpointing=True),
     "fsdp, tied, bf16": lambda: fsdp(functools.partial(small, "qwen3", **TIED), half=True),
@@ -246,7 +244,9 @@ CASES = {
     "fsdp, one unit": fsdp_as_one_unit,
     "fsdp, outputs in fp32": fsdp_casting_its_outputs,
 }
-if not ON_GPU:  # where there are two ranks
+if not ON_GPU:  # where there are two ranks; accelerate gives one no DDP
+    CASES["ddp, lora"] = lambda: ddp(lambda: with_lora(small(), target_modules=["q_proj"]))
+    CASES["ddp, unused parameters"] = lambda: ddp(lambda: small("gemma2"), find_unused_parameters=True)
     CASES["loaded with fsdp_size"] = lambda: loaded_distributed(fsdp_size=2).assert_fused()
     CASES["loaded with tp_size"] = tensor_parallel
     CASES["the example"] = the_example
