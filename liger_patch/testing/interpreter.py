@@ -49,10 +49,30 @@ def _device_functions_callable() -> Iterator[None]:
     scope = interpreter._patch_lang(tl.standard.cdiv.fn)
     scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _device_function(self.fn)(*args, **kwargs))
     scope.set_attr(target_info, "current_target", lambda: None)  # or a GPU in the machine would bring inline PTX
+    scope.set_attr(tl.block_type, "__init__", _block_init)
+    scope.set_attr(tl.tensor, "__init__", _tensor_init)
     try:
         yield
     finally:
         scope.restore()
+
+
+# For speed alone: describing the same few shapes over and over takes a third of the interpreter's time.
+_described: dict[Any, dict[str, Any]] = {}
+
+
+def _block_init(self: Any, element_ty: Any, shape: Any, describe: Any = tl.block_type.__init__) -> None:
+    if (key := (element_ty.name, *(getattr(size, "value", size) for size in shape))) not in _described:
+        describe(self, element_ty, shape)
+        _described[key] = dict(vars(self))
+    vars(self).update(_described[key], element_ty=element_ty)
+
+
+def _tensor_init(self: Any, handle: Any, type: Any, describe: Any = tl.tensor.__init__) -> None:
+    if type.name not in _described:
+        describe(self, handle, type)
+        _described[type.name] = dict(vars(self), handle=None)
+    vars(self).update(_described[type.name], handle=handle, type=type, dtype=type.scalar)
 
 
 def _is_packed(value: Any) -> bool:
