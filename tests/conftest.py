@@ -1,5 +1,8 @@
 """One suite for both kinds of machine: the kernels run on a GPU if there is one, and in the interpreter if not."""
 
+import collections
+import zlib
+
 import pytest
 import torch
 
@@ -12,7 +15,23 @@ torch.set_num_threads(1)  # the suite runs a process for each core
 torch.backends.cudnn.allow_tf32 = False  # or a convolution would blow rounding up to 1e-3
 
 
-def pytest_collection_modifyitems(items):
+SLOW_CASES = ("tests/hf/", "tests/test_other_gpus.py")  # whole models in the interpreter, and the compiler
+
+
+def pytest_addoption(parser):
+    parser.addoption("--third", type=int, choices=range(3), help="run this third of each slow test's cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (third := config.getoption("--third")) is not None:
+        tests = collections.defaultdict(list)
+        # In the order of a hash, since every third case of a grid could be one column of it.
+        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+            if item.nodeid.startswith(SLOW_CASES) and "wiring" not in item.fixturenames:
+                tests[item.nodeid.partition("[")[0]].append(item)
+        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[third % len(cases) :: 3])}
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
     for item in items:
         if "gpu" in item.keywords and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

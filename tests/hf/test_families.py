@@ -147,7 +147,7 @@ def test_lora_and_checkpointing(family, wiring):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_released_sizes_pass_the_check_through_the_one_liner(family, process_wide):
+def test_the_released_sizes_pass_the_check_through_the_one_liner(family):
     """Each config's defaults are those of a large model, here without storage."""
     row = FAMILIES[family]
     config = AutoConfig.for_model(row.text_type if family == "gemma3n" else family)
