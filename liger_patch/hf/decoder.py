@@ -60,10 +60,17 @@ def decoder_members(
         "_apply": _apply,
         "_liger_drops_padding": drops_padding,
         "_liger_any_shape": any_shape,
+        "_liger_masks_by_position": _masks_by_position(stock.forward),
     }
 
 
 masks.decoder_members = decoder_members  # type: ignore[attr-defined]  # where models pickled by 0.1.0 look for it
+
+
+def _masks_by_position(forward: Any) -> bool:
+    """Whether the keywords that `forward` gives to its mask builders include the positions."""
+    constants = inspect.unwrap(forward).__code__.co_consts
+    return any(isinstance(names, tuple) and {"config", "position_ids"} <= set(names) for names in constants)
 
 
 def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
@@ -80,9 +87,14 @@ def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
 
 
 def _obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
-    flash_packed = call.get("cu_seq_lens_q") is not None and "flash" in (decoder.config._attn_implementation or "")
-    if flash_packed and call.get("position_ids") is None:
-        return "packed documents came as cu_seq_lens, without position_ids"
+    if "flash" in (decoder.config._attn_implementation or ""):
+        # Flash attention finds packed documents by itself. We find them only by the positions that reach the mask.
+        positions, reach = call.get("position_ids"), decoder._liger_masks_by_position
+        by_lengths = call.get("cu_seq_lens_q") is not None
+        if by_lengths and not (survey.is_matrix(positions) and decoder._liger_any_shape and reach):
+            return "packed documents came as cu_seq_lens, without position_ids that the mask would follow"
+        if not reach and masks.restarts(positions, call.get("attention_mask")):
+            return "position_ids restart, and this model's mask does not follow them"
     return masks.obstacle(decoder)
 
 

@@ -20,10 +20,12 @@ def given(decoder: Any, call: dict[str, Any]) -> Any:
         return None
     if masks.obstacle(decoder, causal=False) or call.get("is_causal") is False:
         return None
+    cache = next((call[name] for name in masks.CACHE_NAMES if call.get(name) is not None), None)
+    if not _is_as_wide_as_the_keys(decoder.config, mask, tokens.shape[1], cache):
+        return None  # the stock function will say what is wrong
     if not isinstance(mask, dict):
         return None if (found := compact(mask, tokens)) is mask else found
     # To SDPA no mask means a causal one, as long as the keys end with the queries.
-    cache = next((call[name] for name in masks.CACHE_NAMES if call.get(name) is not None), None)
     plain = decoder.config._attn_implementation == "sdpa" and type(cache) in (type(None), DynamicCache)
     plain = plain and masks.obstacle(decoder) is None and getattr(decoder.config, "is_causal", True)
     causal = tokens.new_empty(len(tokens), 1, tokens.shape[1], 0, dtype=torch.int32) if plain else None
@@ -51,6 +53,16 @@ def compact(mask: Any, tokens: Tensor, keyless: bool = False) -> Any:
     # Rows start 64 bytes apart, as `Layout.mask`'s do.
     ranges = torch.nn.functional.pad(torch.stack([lo, lo + count], 3).int(), (0, 0, 0, -queries % 8))
     return ranges[:, :, :queries].expand(batch, -1, -1, -1)
+
+
+def _is_as_wide_as_the_keys(config: Any, mask: Any, queries: int, cache: Any) -> bool:
+    kinds = getattr(config, "layer_types", None) or [_ATTENTION_KINDS[0]]
+    for kind in set(kinds) & set(_ATTENTION_KINDS):
+        own = mask.get(kind) if isinstance(mask, dict) else mask
+        keys = queries if cache is None else cache.get_mask_sizes(queries, kinds.index(kind))[0]
+        if _is_dense(own) and own.shape[3] != keys:
+            return False
+    return True
 
 
 def _is_dense(mask: Any) -> bool:

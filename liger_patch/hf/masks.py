@@ -75,7 +75,7 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
     # transformers looks for packed documents only where there is neither a mask nor a cache.
     packable = padding is None and cache is None
-    if not packable and _restarts(positions, padding):
+    if not packable and restarts(positions, padding):
         unpadded = padding is None or bool(padding.all())
         if (
             "flash" in (config._attn_implementation or "")
@@ -97,7 +97,7 @@ def warn_of_joined_documents() -> None:
     )
 
 
-def _restarts(positions: Tensor | None, padding: Any) -> bool:
+def restarts(positions: Tensor | None, padding: Any) -> bool:
     if positions is None or positions.shape[-1] < 2 or not may_wait_for(positions):
         return False
     jumps = positions.diff() != 1

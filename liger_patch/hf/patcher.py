@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from liger_patch import registry
-from liger_patch.hf import head, hub_kernels, parts, probe, verification
+from liger_patch.hf import head, hub_kernels, parts, probe, sharding, verification
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import Options, parse
 from liger_patch.hf.parts import Placement
@@ -114,7 +114,7 @@ def _announce(model: Any, options: Options, placements: dict[str, Placement]) ->
     if options.strict:
         # A model that is still loading has no weights to judge the head by.
         fusing = options.fused_linear_cross_entropy and placements["loss"].modules and model.device.type != "meta"
-        if fusing and (reason := head.head_obstacle(model)):
+        if fusing and (reason := head.head_obstacle(sharding.as_gathered(model))):
             losses.append(f"the loss is not fused with the head: {reason}")
         if losses:
             raise RuntimeError(f"strict=True, but {'; '.join(losses)}")

@@ -29,7 +29,6 @@ _WHERE_USED = {
     "mlp_only_layers": [], "moe_layers": [1], "cross_attention_layers": [], "output_router_logits": False,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 8,
     "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4, "laurel_rank": 4,
-    "use_bidirectional_attention": None,
 }  # fmt: skip
 _PER_LAYER = ("layer_types", "no_rope_layers", "activation_sparsity_pattern")
 
@@ -54,6 +53,8 @@ def shrunk(config: Any) -> Any:
     changes |= {name: [kind[place] for kind in kinds] for place, name in enumerate(lists)}
     changes |= {"num_hidden_layers": len(kinds)} | ({"num_kv_shared_layers": len(kinds) // 2} if shares else {})
     changes["intermediate_size"] = [24] * len(kinds) if isinstance(vars(tiny).get("intermediate_size"), list) else 24
+    if both_ways := getattr(tiny, "use_bidirectional_attention", None):  # it would take attention out of the check
+        changes["use_bidirectional_attention"] = False if both_ways is True else None
     if hasattr(tiny, "mlp_only_layers"):
         changes["mlp_only_layers"] = [0]
     if hasattr(getattr(whole, "vision_config", None), "depth"):

@@ -5,11 +5,13 @@ import functools
 import inspect
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers.integrations import flash_attention
 
 import liger_patch
 from convergence import models
@@ -235,3 +237,40 @@ def test_compiled(family, wiring):
     torch.compiler.reset()
     model.compile(fullgraph=True, backend="eager")
     assert_as_stock(stock, inputs, model)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gpt_oss", "llama4"])
+@pytest.mark.parametrize("lengths", [True, False])
+def test_documents_packed_for_flash_attention_stay_apart_or_go_to_it(family, lengths, wiring, monkeypatch):
+    if not lengths and "vl" in family:
+        pytest.skip("flash attention is not given these positions either")
+    model, tokens = patch(tiny(family)), batch()["input_ids"][:1].clamp(min=4)
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", mock.Mock(side_effect=InterruptedError))
+    model.config.get_text_config()._attn_implementation_internal = "flash_attention_2"
+    packing = {"position_ids": torch.arange(14, device=DEVICE)[None] % 7}
+    packing |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), tensor([0, 7, 14], torch.int32)) if lengths else {}
+    try:
+        seconds = [model(x, **packing).logits[:, 7:] for x in (tokens, torch.cat([tokens[:, 7:]] * 2, 1))]
+    except (InterruptedError, ValueError) as error:  # flash attention itself cannot take Llama 4's chunks
+        assert isinstance(error, InterruptedError) or "cannot handle chunked" in str(error)
+    else:
+        assert_same(*({0: each} for each in seconds))
+
+
+@pytest.mark.parametrize("keys", [4, 14])
+def test_a_mask_of_the_wrong_width_raises_as_in_stock(keys, wiring):
+    model, tokens = patch(tiny("mistral")), batch()["input_ids"]
+    cache = model(tokens[:, :10], use_cache=True)[1]
+    mask = torch.full((1, 1, 4, keys), -torch.inf, device=DEVICE).triu(keys - 3)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        model(tokens[:, 10:], mask, None, cache)
+
+
+def test_a_bidirectional_model_keeps_the_other_parts(wiring):
+    assert_as_stock(tiny("gemma3_text", use_bidirectional_attention=True), strict=True)
+
+
+def test_attentions_with_cross_attention(wiring):
+    stock = tiny("mllama")
+    outputs = [each(**with_images(stock, batch()), output_attentions=True) for each in (patch(tiny("mllama")), stock)]
+    assert_same(*(dict(enumerate(output.attentions)) for output in outputs))
