@@ -58,7 +58,7 @@ def compact(mask: Any, tokens: Tensor, keyless: bool = False) -> Any:
 def _is_as_wide_as_the_keys(config: Any, mask: Any, queries: int, cache: Any) -> bool:
     kinds = getattr(config, "layer_types", None) or [_ATTENTION_KINDS[0]]
     for kind in set(kinds) & set(_ATTENTION_KINDS):
-        own = mask.get(kind) if isinstance(mask, dict) else mask
+        own: Any = mask.get(kind) if isinstance(mask, dict) else mask
         keys = queries if cache is None else cache.get_mask_sizes(queries, kinds.index(kind))[0]
         if _is_dense(own) and own.shape[3] != keys:
             return False

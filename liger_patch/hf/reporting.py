@@ -13,6 +13,7 @@ from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
 from liger_patch.hf.parts import Placement, decoders
+from liger_patch.ops._attention import LARGEST_HEAD
 from liger_patch.ops._decoder_layer import on_kernels
 
 _OPS = {"router": "softmax", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
@@ -92,6 +93,8 @@ def _entry(model: Any, family: Family, options: Options, title: str, part: str, 
         )
         return Entry(title, part, len(running), "decoder layer", "triton" if fused else "torch", tuple(notes))
     op, traits, remarks = _call(model, part, running[0], options)
+    if part == "attention" and 0 < (wide := sum(each.head_dim > LARGEST_HEAD for each in running)) < len(running):
+        remarks.append(f"{wide} with heads over {LARGEST_HEAD} run on torch")
     choice = registry.explain(op, model.device, model.dtype, traits)
     if "triton" in choice.passed_over:
         remarks.append(f"triton {choice.passed_over['triton']}")
@@ -150,7 +153,7 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
         traits = ("softcap",) * (getattr(module, "attn_logit_softcapping", None) is not None)
         remarks = ["in training, dropout takes torch's slower path"] if dropout_of(module) else []
         traits += ("sinks",) * hasattr(module, "sinks")
-        return part, traits + ("huge_head",) * (module.head_dim > 256), remarks
+        return part, traits + ("huge_head",) * (module.head_dim > LARGEST_HEAD), remarks
     if part == "loss":
         reason = head.head_obstacle(model) if options.fused_linear_cross_entropy else "switched off"
         return (

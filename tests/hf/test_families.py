@@ -157,6 +157,7 @@ def test_the_released_sizes_pass_the_check_through_the_one_liner(family):
         model = models.build(config, None)
     getattr(liger_patch, f"apply_liger_kernel_to_{family}")(model=model, strict=True)
     assert all(report(model)[part].modules for part in ("rope", "attention", "rms_norm", "loss"))
+    assert ("with heads over 256 run on torch" in str(report(model))) == family.startswith("gemma4")
 
 
 @pytest.mark.parametrize("family", ["gemma3", "paligemma", "llama4"])
