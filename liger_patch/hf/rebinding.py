@@ -35,5 +35,6 @@ def with_softmax(function: Any, softmax: Callable[..., Any]) -> Callable[..., An
 def callees(function: Any) -> dict[str, Any]:
     """The global functions that `function` calls, by name."""
     function = inspect.unwrap(function)
-    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    lambdas = [each for each in function.__code__.co_consts if isinstance(each, types.CodeType)]
+    used = {name: function.__globals__.get(name) for code in (function.__code__, *lambdas) for name in code.co_names}
     return {name: value for name, value in used.items() if callable(value)}

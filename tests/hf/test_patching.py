@@ -34,10 +34,11 @@ def is_stock(model):
 def test_unpatch_gives_back_the_stock_model_bit_for_bit(family, launched):
     model = tiny(family, "sdpa")
     classes, keys, before = [type(m) for m in model.modules()], list(model.state_dict()), results(model, batch())
+    loaded = model.config._attn_implementation
     assert patch(patch(model)) is model and is_patched(model) and list(model.state_dict()) == keys
     assert unpatch(model) is model and is_stock(model) and [type(m) for m in model.modules()] == classes
     assert all(map(torch.equal, before.values(), results(model, batch()).values()))
-    assert model.config._attn_implementation == "sdpa" and not launched
+    assert model.config._attn_implementation == loaded and not launched
 
 
 def test_a_second_patch_replaces_the_options():
