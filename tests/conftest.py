@@ -19,7 +19,9 @@ SLOW_CASES = ("tests/hf/", "tests/test_other_gpus.py")  # whole models in the in
 
 
 def pytest_addoption(parser):
-    parser.addoption("--third", type=int, choices=range(3), help="run this third of each slow test's cases")
+    parser.addoption(
+        "--third", type=int, choices=range(3), help="run this third of each slow test's cases; 0 has every test"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
         for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
             if item.nodeid.startswith(SLOW_CASES) and "wiring" not in item.fixturenames:
                 tests[item.nodeid.partition("[")[0]].append(item)
-        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[third % len(cases) :: 3])}
+        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[third::3])}
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
     for item in items:
