@@ -15,12 +15,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
-from transformers import AutoConfig
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
 from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive
-from examples.finetune import DEFAULT_ARCHITECTURE, cut_into_rows, load_tokenizer, read_documents
+from examples.finetune import cut_into_rows, load_config, load_tokenizer, read_documents
 from liger_patch import AutoLigerModel, report
 
 
@@ -39,10 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def train(args: argparse.Namespace, accelerator: Accelerator) -> None:
     documents = read_documents(args.data)
-    if args.from_scratch and args.model == DEFAULT_MODEL:
-        config = AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
-    else:
-        config = AutoConfig.from_pretrained(args.model)
+    config = load_config(args)
     tokenizer = load_tokenizer(args, config, documents)
     rows = torch.tensor([row["input_ids"] for row in cut_into_rows(documents, tokenizer, args.length)])
 

@@ -54,6 +54,12 @@ def read_documents(path: Path | None) -> list[str]:
     return documents
 
 
+def load_config(args: argparse.Namespace) -> Any:
+    if args.from_scratch and args.model == DEFAULT_MODEL:
+        return AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
+    return AutoConfig.from_pretrained(args.model)
+
+
 def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[str]) -> Any:
     if not args.from_scratch:
         return AutoTokenizer.from_pretrained(args.model)
@@ -88,10 +94,7 @@ class Stopwatch(TrainerCallback):
 
 def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
     documents = read_documents(args.data)
-    if args.from_scratch and args.model == DEFAULT_MODEL:
-        config = AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
-    else:
-        config = AutoConfig.from_pretrained(args.model)
+    config = load_config(args)
     tokenizer = load_tokenizer(args, config, documents)
     rows = cut_into_rows(documents, tokenizer, args.length)
     held_out = max(1, min(len(rows) // 20, 4 * args.batch_size))

@@ -87,7 +87,7 @@ def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
 
 
 def _obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
-    if "flash" in (decoder.config._attn_implementation or ""):
+    if masks.loaded_with_flash(decoder.config):
         # Flash attention finds packed documents by itself. We find them only by the positions that reach the mask.
         positions, reach = call.get("position_ids"), decoder._liger_masks_by_position
         by_lengths = call.get("cu_seq_lens_q") is not None
@@ -108,7 +108,7 @@ def _is_whole_batch(decoder: Any, call: dict[str, Any]) -> bool:
     )
     return (
         not _builds_cache(decoder, call)
-        and all(call.get(name) is None for name in masks.CACHE_NAMES)
+        and masks.cache_of(call) is None
         and call.get("is_causal") is not False
         and getattr(decoder.config, "is_causal", True)
         and (ids is None or embeddings is None)
@@ -186,9 +186,7 @@ def _layout(decoder: Any, x: Tensor, inputs: Survey, as_if_cached: bool) -> Layo
         if (jumps & real[:, 1:] & real[:, :-1] if padded else jumps).any():
             # transformers looks for packed documents only where there is neither a mask nor a cache, and flash
             # attention, which we replace, wherever there is no padding.
-            if (real is None and not as_if_cached) or (
-                "flash" in (decoder.config._attn_implementation or "") and not padded
-            ):
+            if (real is None and not as_if_cached) or (masks.loaded_with_flash(decoder.config) and not padded):
                 starts = np.maximum.accumulate(np.pad(jumps, ((0, 0), (1, 0))) * np.arange(x.shape[1]), 1)
             else:
                 masks.warn_of_joined_documents()

@@ -56,7 +56,7 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
         x, stack, checkpointer = hidden_states, keywords.pop(STACK, None), keywords.pop(_CHECKPOINT, None)
         # torch.compile does its own fusing, from the single ops.
         if not torch.compiler.is_compiling() and not args and (call := _call(self, x, keywords, bool(checkpointer))):
-            if (cache := _cache_of(keywords)) is not None:
+            if (cache := masks.cache_of(keywords)) is not None:
                 return layer_on_cache(x, call, lambda k, v: cache.update(k, v, self.self_attn.layer_idx))
             return stack.add(x, call) if stack and stack.layers else fused.decoder_layer(x, call)
         x = stack.abandon(x) if stack else x
@@ -147,17 +147,13 @@ def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> C
     return Call(positions, *found, dtype, recompute)
 
 
-def _cache_of(call: dict[str, Any]) -> Any:
-    return next((call[name] for name in masks.CACHE_NAMES if call.get(name) is not None), None)
-
-
 def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
     attention, mask, blind = layer._modules["self_attn"], call.get("attention_mask"), call.get(keyless.KEYWORD)
     cos, sin = call.get("position_embeddings") or (None, None)
     return (
         mask is not None
         and masks.is_compact(mask)
-        and ((cache := _cache_of(call)) is None or (type(cache) in _PLAIN_CACHES and not torch.is_grad_enabled()))
+        and ((cache := masks.cache_of(call)) is None or (type(cache) in _PLAIN_CACHES and not torch.is_grad_enabled()))
         and type(x) is type(cos) is type(sin) is Tensor
         and not (cos.requires_grad or sin.requires_grad)
         and x.device == cos.device == sin.device == mask.device

@@ -20,7 +20,7 @@ def given(decoder: Any, call: dict[str, Any]) -> Any:
         return None
     if masks.obstacle(decoder, causal=False) or call.get("is_causal") is False:
         return None
-    cache = next((call[name] for name in masks.CACHE_NAMES if call.get(name) is not None), None)
+    cache = masks.cache_of(call)
     if not _is_as_wide_as_the_keys(decoder.config, mask, tokens.shape[1], cache):
         return None  # the stock function will say what is wrong
     if not isinstance(mask, dict):

@@ -8,7 +8,7 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from liger_patch.hf import decoder_layer, kept, masks, survey, token_loop
+from liger_patch.hf import decoder_layer, kept, masks, rotary, survey, token_loop
 from liger_patch.hf.attachment import is_attached, is_hooked, linear_obstacle, reaches_class_forward
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.layout import Layout
@@ -56,7 +56,7 @@ def obstacle(model: Any) -> str | None:
     for name, module in (("the decoder", decoder), *decoder.named_children()):
         if is_hooked(module) or "forward" in vars(module) or not is_known(module, ("torch.nn.", "transformers.")):
             return f"{name} is hooked or replaced"
-    if any(kind in str(getattr(model.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+    if rotary.follows_length(model.config):
         return "its rotary frequencies change with the length"
     x = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size)
     for layer in decoder.layers:

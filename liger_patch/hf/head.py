@@ -127,7 +127,7 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
     # Another loss may take no such keyword, and may read other positions.
     keywords: dict[str, Any] = {} if loss_obstacle(model) else {survey.KEYWORD: surveyed}
-    unasked = call.get("use_cache") is None and all(call.get(name) is None for name in masks.CACHE_NAMES)
+    unasked = call.get("use_cache") is None and masks.cache_of(call) is None
     if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call):
         keywords["use_cache"], surveyed.as_if_cached = False, True
     if (

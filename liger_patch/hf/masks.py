@@ -27,6 +27,14 @@ CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers rena
 _UNDERSTOOD = ("config", "inputs_embeds", "attention_mask", "position_ids", "is_first_iteration", *CACHE_NAMES)
 
 
+def cache_of(call: dict[str, Any]) -> Any:
+    return next((call[name] for name in CACHE_NAMES if call.get(name) is not None), None)
+
+
+def loaded_with_flash(config: Any) -> bool:
+    return "flash" in (config._attn_implementation or "")
+
+
 def is_compact(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.dim() == 4 and mask.shape[3] in (0, 2)
 
@@ -66,7 +74,7 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     if isinstance(layout := arguments.get("attention_mask"), Layout):
         if not understood:
             raise RuntimeError(f"{builder.__name__} was given arguments that key ranges cannot describe")
-        if arguments.get("position_ids") is None and "flash" not in (config._attn_implementation or ""):
+        if arguments.get("position_ids") is None and not loaded_with_flash(config):
             layout.starts = None  # GPT-OSS does not look for packed documents in every release
         return layout.mask(config.sliding_window if "sliding" in builder.__name__ else None)
     if not understood or not getattr(config, "is_causal", True):
@@ -77,11 +85,7 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     packable = padding is None and cache is None
     if not packable and restarts(positions, padding):
         unpadded = padding is None or bool(padding.all())
-        if (
-            "flash" in (config._attn_implementation or "")
-            and unpadded
-            and (cache is None or not cache.get_seq_length())
-        ):
+        if loaded_with_flash(config) and unpadded and (cache is None or not cache.get_seq_length()):
             # The implementation that we replace keeps these documents apart, so we must too.
             arguments |= {name: None for name in ("attention_mask", *CACHE_NAMES) if name in arguments}
             packable = True

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import sharding
+from liger_patch.hf import rotary, sharding
 from liger_patch.hf.attachment import has_only_plumbing, is_attached
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
+from liger_patch.ops._attention import LARGEST_HEAD
 
 # Modules from these packages treat each token alone, apart from our attention.
 _TOKEN_WISE = (
@@ -62,12 +63,12 @@ def apply(decoder: Any, layout: Layout, labelled: Any, positions: Any, dtype: to
     ):
         warn_once("padding is kept where it has a label and sees no key, for eager attention's rule; load with 'sdpa'")
         return
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        # These pick their frequencies by the largest position, whether that is padding or not.
+    if rotary.follows_length(config):  # the largest position counts, whether it is padding or not
         needed.flat[layout.shape[1] - 1 if positions is None else positions.argmax()] = True
     tokens = int((real | needed).sum())
     on_kernel = (
-        registry.all_on_triton(("attention",), layout.device, dtype) and decoder.layers[0].self_attn.head_dim <= 256
+        registry.all_on_triton(("attention",), layout.device, dtype)
+        and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD
     )
     if 0 < tokens < real.size and (on_kernel or tokens <= _MOST_UNFUSED_TOKENS):
         layout.drop_padding(needed)

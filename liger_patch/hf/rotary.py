@@ -1,4 +1,4 @@
-"""`ops.rope` under the signatures that the families call it by."""
+"""The families' rotary embeddings: `ops.rope` under the signatures that they call it by."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from liger_patch import ops
+
+
+def follows_length(config: Any) -> bool:
+    """Whether the frequencies are picked by a call's largest position."""
+    return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
 
 
 def _cast(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
