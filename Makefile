@@ -13,7 +13,7 @@ finetune:
 	$(call python,$(BASE),) examples/finetune.py $(ARGS)
 
 test:
-	$(call python,$(BASE) triton pytest xdist peft matplotlib,test) -m pytest -n auto --dist worksteal -q $(ARGS)
+	$(call python,$(BASE) triton pytest xdist hypothesis peft matplotlib,test) -m pytest -n auto --dist worksteal -q $(ARGS)
 
 test-convergence:
 	$(call python,$(BASE) triton peft matplotlib,test) -m convergence $(ARGS)

@@ -3,6 +3,7 @@
 import collections
 import zlib
 
+import hypothesis
 import pytest
 import torch
 
@@ -14,6 +15,11 @@ from tests.support import ON_GPU
 torch.set_num_threads(1)  # the suite runs a process for each core
 torch.backends.cudnn.allow_tf32 = False  # or a convolution would blow rounding up to 1e-3
 
+# Generated tests draw the same few cases every time, unless --hypothesis-profile=long asks for many fresh ones.
+_UNHURRIED = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True, **_UNHURRIED)
+hypothesis.settings.register_profile("long", max_examples=300, derandomize=False, print_blob=True, **_UNHURRIED)
+hypothesis.settings.load_profile("quick")
 
 SLOW_CASES = ("tests/hf/", "tests/test_other_gpus.py")  # whole models in the interpreter, and the compiler
 
