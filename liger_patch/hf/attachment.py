@@ -4,10 +4,11 @@ The module's class becomes a subclass of the same name. Unlike a `forward` set o
 deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can be pickled.
 """
 
+import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +30,20 @@ def attach(module: nn.Module, recipe: Recipe) -> None:
 def detach(module: nn.Module) -> None:
     if is_attached(module):
         _set_class(module, stock_class(type(module)))
+
+
+@contextlib.contextmanager
+def all_or_nothing(models: Iterable[nn.Module]) -> Iterator[None]:
+    """If the block raises, or is interrupted, every module gets its class and its attributes back."""
+    before = [(module, type(module), dict(vars(module))) for model in models for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, cls, attributes in before:
+            module.__class__ = cls
+            vars(module).clear()
+            vars(module).update(attributes)
+        raise
 
 
 def is_attached(module: nn.Module) -> bool:

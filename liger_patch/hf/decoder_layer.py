@@ -1,7 +1,6 @@
 """One decoder layer for all families. A layer or a call that is unusual runs its own modules."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,42 +9,21 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
-from liger_patch.hf import keyless, layers, lora, masks, sharding
+from liger_patch.hf import keyless, layers, liger_kernel, lora, masks, sharding
 from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
 from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.stack import STACK
 from liger_patch.log import warn_once
 from liger_patch.ops import _decoder_layer as fused
 from liger_patch.ops._dispatch import autocast_dtype
 from liger_patch.ops._inference import layer_on_cache
-from liger_patch.ops._layer_graphs import one_by_one
 from liger_patch.ops._layer_passes import Call
 from liger_patch.reference.layer import Positions, Settings
 
-STACK, _CHECKPOINT = "liger_stack", "liger_checkpoint"  # keywords of a layer's call
+_CHECKPOINT = "liger_checkpoint"  # a keyword of a layer's call
 _CHECKPOINTER = "_gradient_checkpointing_func"
 _PLAIN_CACHES = (DynamicCache, StaticCache)
 _LINEARS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
-
-
-class Stack:
-    """Collects the calls of a decoder's layers, each of which hands its input on untouched, until the last runs all."""
-
-    def __init__(self, layers: int, run: Callable[[Tensor, list[Call]], Tensor]) -> None:
-        self.layers, self.run = layers, run
-        self.calls: list[Call] = []
-        self.x: Tensor | None = None
-
-    def add(self, x: Tensor, call: Call) -> Tensor:
-        if self.calls and x is not self.x:
-            raise RuntimeError("the decoder changes its hidden states between layers; patch with cuda_graphs=False")
-        self.x = x
-        self.calls.append(call)
-        return self.run(x, self.calls) if len(self.calls) == self.layers else x
-
-    def abandon(self, x: Tensor) -> Tensor:
-        """Catch up, for a layer that cannot be fused."""
-        calls, self.calls, self.layers, self.run = self.calls, [], 0, one_by_one
-        return one_by_one(x, calls)
 
 
 def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
@@ -107,7 +85,8 @@ def read(layer: Any) -> tuple[list[Any], Settings] | str:
     norms = [(attention._modules if name in ("q_norm", "k_norm") else children).get(name) for name in names]
     for name, module in zip(("self_attn", "mlp", *names), (attention, mlp, *norms), strict=True):
         if module is not None and not (is_attached(module) and is_bare(module)):
-            return f"its {name} is hooked or not patched"
+            rival = liger_kernel.owns(vars(module).get("forward"))
+            return liger_kernel.REASON if rival else f"its {name} is hooked or not patched"
     if reason := layers.mlp_obstacle(mlp):
         return reason
     parameters, adapters = [], []

@@ -102,10 +102,7 @@ def _generate(
     prompt = {"input_ids" if embeddings is None else "inputs_embeds": tokens}
     prompt["position_ids"] = torch.arange(length, device=tokens.device)[None] if positions is None else positions
     windows = [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]  # type: ignore[union-attr]
-    stepper = kept.steppers.setdefault(model.base_model, Stepper())
-    if not stepper.lock.acquire(blocking=False):  # another thread is generating
-        (stepper := Stepper()).lock.acquire()
-    try:
+    with kept.borrowed(model.base_model, Stepper) as stepper:
         logits = stepper.prefill(model, prompt, layout, windows, stopping_criteria.max_length - input_ids.shape[1])
         if logits is None:
             return None
@@ -119,12 +116,6 @@ def _generate(
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         stepper.export(cache, steps, length + steps)
         return GenerateDecoderOnlyOutput(**made._asdict(), **{cache_name: cache})
-    except BaseException:
-        stepper.reset()
-        raise
-    finally:
-        stepper.rest()
-        stepper.lock.release()
 
 
 def _call_obstacle(
@@ -144,11 +135,8 @@ def _call_obstacle(
     known = (*_INPUTS, *masks.CACHE_NAMES, *outputs)
     if extra := [name for name, value in inputs.items() if name not in known and value is not None]:
         return f"the call passes {extra[0]}"
-    (batch, length), mask, positions = tokens.shape[:2], inputs.get("attention_mask"), inputs.get("position_ids")
-    usual = mask is None or (survey.is_matrix(mask) and mask.shape == (batch, length))
-    usual = usual and (
-        positions is None or (survey.is_matrix(positions) and positions.shape in ((batch, length), (1, length)))
-    )
+    batch, length = tokens.shape[:2]
+    usual = survey.has_usual_shapes(inputs, batch, length)
     if not (usual and batch and length and tokens.device == model.device and criteria.max_length is not None):
         return "the inputs are unusual in shape or device"
     return None

@@ -1,12 +1,24 @@
 """The graphs and caches that a decoder keeps between calls. They are not on it, where copies would find them."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
 replayers: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # for training
-steppers: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # for generate()
+steppers: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()  # for generate()
+
+
+@contextlib.contextmanager
+def borrowed(decoder: nn.Module, make: Callable[[], Any]) -> Iterator[Any]:
+    """The decoder's stepper, or a new one while another thread has it. One that met an error is not given back."""
+    shelf = steppers.setdefault(decoder, {})
+    stepper = shelf.pop("idle", None) or make()
+    yield stepper
+    stepper.rest()
+    shelf["idle"] = stepper
 
 
 def release(decoder: nn.Module, training: bool = True, generation: bool = True) -> None:

@@ -9,7 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from liger_patch import registry
-from liger_patch.hf import head, hub_kernels, parts, probe, sharding, verification
+from liger_patch.hf import head, hub_kernels, liger_kernel, parts, probe, sharding, verification
+from liger_patch.hf.attachment import all_or_nothing
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import Options, parse
 from liger_patch.hf.parts import Placement
@@ -26,6 +27,7 @@ class Record:
 
     options: Options
     process_wide: bool
+    failed: tuple[tuple[str, str], ...] = ()  # the parts that did not pass the check, and why
 
 
 def patch(model: Model, **options: Any) -> Model:
@@ -41,18 +43,14 @@ def unpatch(model: None = None) -> None: ...
 def unpatch(model: nn.Module | None = None) -> nn.Module | None:
     """Make `model` the stock model again. With no model, undo every one-liner that was called without one."""
     if model is not None:
-        for each, _ in find_models(model):
-            _restore(each)
-            hub_kernels.put_back(each)
+        _undo([each for each, _ in find_models(model)])
         return model
-    for family in list(_process_wide):
-        del _process_wide[family]
-        if vars(base := family.cls("PreTrainedModel")).get("post_init") is _post_init(base):  # two may share it
+    living = dict.fromkeys(each for family in _process_wide for each in _living(family))
+    _undo([each for each in living if (record := record_of(each)) and record.process_wide])
+    while _process_wide:
+        base = _process_wide.popitem()[0].cls("PreTrainedModel")
+        if vars(base).get("post_init") is _post_init(base):  # two families may share it
             del base.post_init
-        for each in _living(family):
-            if (record := record_of(each)) and record.process_wide:
-                _restore(each)
-                hub_kernels.put_back(each)
     return None
 
 
@@ -79,26 +77,31 @@ def _post_init(base: Any) -> Any:
 
 def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
     registry.backend()  # a misspelt one should stop the run now, not at its first step
-    # Everything that can fail comes before the first change.
-    plans = [plan(model, family, options) for model, family in models]
+    failures = [verification.failures(model.config, family, options) for model, family in models]
+    plans = [plan(*pair, options, failed) for pair, failed in zip(models, failures, strict=True)]
     for (model, _), placements in zip(models, plans, strict=True):
         _announce(model, options, placements)
-    for (model, family), placements in zip(models, plans, strict=True):
-        _restore(model)
-        parts.install(model, family, options, placements)
-        for inner in model.modules():
-            if isinstance(inner, PreTrainedModel):
-                vars(inner)["_liger_patch"] = Record(options, process_wide)
+    with all_or_nothing(model for model, _ in models):
+        for (model, family), failed, placements in zip(models, failures, plans, strict=True):
+            _restore(model)
+            parts.install(model, family, options, placements)
+            for inner in model.modules():
+                if isinstance(inner, PreTrainedModel):
+                    vars(inner)["_liger_patch"] = Record(options, process_wide, tuple(failed.items()))
 
 
-def plan(model: Any, family: Family, options: Options) -> dict[str, Placement]:
-    failed = verification.failures(model.config, family, options)
+def plan(model: Any, family: Family, options: Options, failed: dict[str, str]) -> dict[str, Placement]:
+    """`failed` has the parts that did not pass the check, each with its reason."""
     if options.attention_normalizer != "softmax" and "softmax" in failed:
         failed = failed | {"attention": failed["softmax"]}
-    return {
+    placements = {
         part: Placement([], [failed[part]]) if part in failed else parts.place(model, family, part)
         for part in parts.of(family, options.parts)
     }
+    if liger_kernel.is_applied(model):
+        for placement in placements.values():
+            placement.refusals = [liger_kernel.REASON] * len(placement.refusals)
+    return placements
 
 
 def record_of(model: nn.Module) -> Record | None:
@@ -111,6 +114,9 @@ def _announce(model: Any, options: Options, placements: dict[str, Placement]) ->
     losses = [
         f"{part} is left alone: {why}" for part, each in placements.items() for why in dict.fromkeys(each.refusals)
     ]
+    if liger_kernel.is_applied(model):
+        names = ", ".join(part for part, each in placements.items() if each.refusals)
+        losses = [liger_kernel.EXPLANATION + (f" (left alone: {names})" if names else "")]
     if options.strict:
         # A model that is still loading has no weights to judge the head by.
         fusing = options.fused_linear_cross_entropy and placements["loss"].modules and model.device.type != "meta"
@@ -120,6 +126,13 @@ def _announce(model: Any, options: Options, placements: dict[str, Placement]) ->
             raise RuntimeError(f"strict=True, but {'; '.join(losses)}")
     for loss in losses:
         warn_once(loss)
+
+
+def _undo(models: list[Any]) -> None:
+    with all_or_nothing(models):
+        for model in models:
+            _restore(model)
+            hub_kernels.put_back(model)
 
 
 def _restore(model: nn.Module) -> None:

@@ -58,7 +58,7 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     title = f"{type(model).__name__} on {model.device}, {model.dtype}"
     if (record := patcher.record_of(model)) is None:
         return [Entry(title, part, 0, None, None, ("the model is not patched",)) for part in parts.of(family, PARTS)]
-    placements = patcher.plan(model, family, record.options)
+    placements = patcher.plan(model, family, record.options, dict(record.failed))
     entries = {
         part: _entry(model, family, record.options, title, part, placements.get(part))
         for part in parts.of(family, PARTS)
@@ -104,7 +104,7 @@ def _entry(model: Any, family: Family, options: Options, title: str, part: str, 
 def _obstacle(model: Any, family: Family, part: str, module: Any) -> str | None:
     """What keeps a module that was patched from running `part` now."""
     if not is_attached(module):
-        return "it came after patching"
+        return "it came after patching; patch again"
     if part in ("attention", "layer", "padding_free") and (reason := _mask_obstacle(model, family)):
         return reason
     if part == "layer":

@@ -5,15 +5,14 @@ layers hand their calls over to us.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from liger_patch.hf.decoder_layer import STACK, Stack
 from liger_patch.hf.layout import Layout
+from liger_patch.hf.stack import STACK, Stack
 from liger_patch.ops import _capture, _inference
 from liger_patch.ops._kv_cache import KVCache
 from liger_patch.ops._layer_passes import Call
@@ -27,7 +26,6 @@ class Stepper:
     """Kept from call to call, and used by one at a time. It holds neither the model nor its weights."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.last_step: Any = None  # an event: that step outlasts its call, and the next may be on another stream
         self.reset()
 

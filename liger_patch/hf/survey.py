@@ -3,7 +3,7 @@
 They are fetched together and without waiting, so a forward pass waits for the device once at most.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -41,8 +41,16 @@ class Survey:
         return None if targets is None else targets != self.ignore_index
 
 
-def is_matrix(x: Any) -> bool:
+def is_matrix(x: Any) -> TypeGuard[Tensor]:
     return type(x) is Tensor and x.dim() == 2 and not x.is_meta
+
+
+def has_usual_shapes(call: dict[str, Any], batch: int, length: int) -> bool:
+    """Whether the call's mask and positions, where it has them, hold one number a token."""
+    mask, positions = call.get("attention_mask"), call.get("position_ids")
+    return (mask is None or (is_matrix(mask) and mask.shape == (batch, length))) and (
+        positions is None or (is_matrix(positions) and positions.shape in ((batch, length), (1, length)))
+    )
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

@@ -65,15 +65,16 @@ def capture(function: Callable[[], None], pool: Any) -> Callable[[], None]:
 def _captured(function: Callable[[], Any], stream: Any, pool: Any) -> Any:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        # "relaxed" lets other threads, such as a data loader's, go on with their own CUDA calls.
-        graph.capture_begin(pool, capture_error_mode="relaxed")
         try:
+            # "relaxed" lets other threads, such as a data loader's, go on with their own CUDA calls.
+            graph.capture_begin(pool, capture_error_mode="relaxed")
             function()
+            graph.capture_end()
         except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
+            if torch.cuda.is_current_stream_capturing():  # or every later capture would fail
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
             raise
-        graph.capture_end()
     return graph
 
 

@@ -112,7 +112,7 @@ def test_the_cache_grows_and_a_sliding_layer_keeps_its_window_alone(replays, mon
     monkeypatch.setattr(stepper, "_capacity", lambda tokens: tokens)
     model = patch(tiny("gemma2"))
     assert_generates_as_stock(tiny("gemma2"), model, prompts((2, 1), 2), max_new_tokens=8)
-    assert [layer.shape[3] for layer in kept.steppers[model.model].cache.layers] == [5, 9]
+    assert [layer.shape[3] for layer in kept.steppers[model.model]["idle"].cache.layers] == [5, 9]
 
 
 def test_graphs_are_reused_and_bounded(replays, monkeypatch):
@@ -120,7 +120,7 @@ def test_graphs_are_reused_and_bounded(replays, monkeypatch):
     stock, model, seen = tiny(num_hidden_layers=1), patch(tiny(num_hidden_layers=1)), []
     for lengths in ((8, 3, 5), (4, 6, 2), (8, 3), (7, 7, 7), (5,), (1, 2)):
         assert_generates_as_stock(stock, model, prompts(lengths, max(lengths)), max_new_tokens=2)
-        graphs = kept.steppers[model.model].graphs
+        graphs = kept.steppers[model.model]["idle"].graphs
         seen.append([*graphs.values()][-1])
     assert [seen.index(each) for each in seen] == [0, 0, 2, 0, 4, 5] and len(graphs) == 2
 
@@ -151,7 +151,7 @@ def test_weights_adapters_and_dtypes_change_between_calls(replays):
 def test_the_memory_is_given_back(end):
     models = [patch(tiny(num_hidden_layers=1).eval())]
     generate(models[0], max_new_tokens=2)
-    alive = weakref.ref(kept.steppers[models[0].model].cache)
+    alive = weakref.ref(kept.steppers[models[0].model]["idle"].cache)
     ends = {"train": models[0].train, "a pass with gradients": lambda: models[0](**batch()), "del": models.clear}
     ends["to"] = lambda: models[0].to("meta")
     ends.pop(end, lambda: unpatch(models[0]))()

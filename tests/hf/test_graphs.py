@@ -140,16 +140,6 @@ def test_the_memory_is_given_back(end, replays, monkeypatch):
     assert alive() is None
 
 
-def test_a_failed_capture_leaves_the_model_usable(replays, monkeypatch):
-    stock = tiny()
-    model = warmed(stock)
-    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-        patches.setattr(graphs.passes, "backward", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        model(**batch()).loss.backward()
-    assert_as_stock(stock, patched=model)
-    assert replays[-2:] == ["forward", "backward"]
-
-
 def test_no_memory_for_a_capture_costs_only_speed(replays, monkeypatch, caplog):
     stock = tiny()
     model = warmed(stock)

@@ -1,0 +1,92 @@
+"""Calls that reach every kernel, at sizes that end inside a tile. `python -m tests.every_kernel GROUP` runs some."""
+
+import sys
+
+import torch
+
+from liger_patch import kernels, ops
+from liger_patch.hf.layout import Layout
+from liger_patch.ops import _inference
+from liger_patch.ops._decoder_layer import decoder_layer
+from liger_patch.ops._experts import clamped_glu, mixture
+from liger_patch.ops._gated_norm import gated_rms_norm
+from liger_patch.ops._kv_cache import KVCache
+from liger_patch.ops._layer_passes import Call
+from liger_patch.reference.layer import Adapter, Positions
+from tests import calls
+from tests.calls import both_passes
+from tests.ops import test_attention, test_decoder_layer, test_serving_rope
+from tests.support import BF16, DEVICE, FP16, FP32, randint, randn, tensor
+
+
+def rows():
+    for op in calls.ARGUMENTS:
+        calls.run(op, 37, BF16)
+    for width in (1, 333, 40_001):
+        for op in (ops.softmax, ops.sparsemax, ops.softplus):
+            both_passes(op, randn(3, width, dtype=BF16))
+        both_passes(ops.cross_entropy, randn(3, width), randint(width, 3), softcap=3.0, label_smoothing=0.1)
+    both_passes(ops.softmax, randn(7, 33, 5), dim=1)
+    both_passes(ops.rms_norm, randn(301, 333), randn(333))
+    both_passes(ops.swiglu, randn(7, 333), randn(7, 333))
+    both_passes(ops.softplus_gate, randn(301, 7), randn(7), randn(7))
+    for op in (ops.linear_cross_entropy, ops.token_logprobs):
+        both_passes(op, randn(7, 33, dtype=FP16), randn(4099, 33, dtype=FP16), randint(4099, 7))
+    x = randn(37, 136, dtype=BF16)
+    mixed = mixture(x, randint(5, 37, 3), randn(37, 3), 5, lambda rows, *_: clamped_glu(rows, 1.7, 7.0).repeat(1, 2))
+    gated_rms_norm(mixed, x, randn(136, dtype=BF16), 1e-6).sum().backward()
+    q, k, positions, table = test_serving_rope.inputs(size=80, rotary=20, dtype=BF16)
+    caches = {name: k.new_zeros(13, 4, 2, 80) for name in ("k_cache", "v_cache")}
+    ops.rope_cached(q, k, positions, table, v=k, slots=tensor([0, 51, -1, 7, 50]), interleaved=True, **caches)
+    ops.mla_rope_fp8(*test_serving_rope.mla_inputs(()))
+
+
+def _attention(size, dtype):
+    q, k, v = test_attention.inputs(131, 197, size=size, dtype=dtype)
+    ops.attention(q, k, v).sum().backward()  # an expanded gradient
+    options = {"softcap": 5.0, "sinks": randn(4), "window": 70}
+    ranges = Layout((2, 131), q.device, None, 0).mask(99)[:, 0]
+    both_passes(ops.attention, q, k, v, key_ranges=ranges, **options)
+    with torch.no_grad():
+        spans = {"starts": tensor([0, 5]), "lengths": tensor([197, 6])}
+        for splits in (1, 3):
+            ops.decode_attention(q[:, :, :1], k, v, splits=splits, **spans, **options)
+
+
+def small_heads():
+    _attention(64, BF16)
+    _attention(24, FP32)
+
+
+def large_heads():
+    _attention(128, BF16)
+    _attention(256, FP16)
+
+
+def layers():
+    for kind, sizes in (("gemma3", {"rank": 3}), ("llama", {"hidden": 128, "length": 75})):
+        x, positions, parameters, settings = test_decoder_layer.layer(BF16, **test_decoder_layer.KINDS[kind] | sizes)
+        settings = settings._replace(adapters=(Adapter(1.0, 0.1),) * 7) if "rank" in sizes else settings
+        call = Call(positions, parameters, settings, BF16, False)
+        both_passes(decoder_layer, x, call)
+    gate_up = randn(150, 512, dtype=BF16, grad=False)
+    kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), parameters[24].detach(), gate_up, "silu")
+    cache = KVCache([call], [9], torch.device(DEVICE))
+    cache.arrange(2, 256)
+    step = call._replace(positions=Positions(*(each[:, :1] for each in positions[:2]), None))
+    with torch.no_grad():
+        _inference.layers(x, [call], lambda *rest: cache.attend(tensor([75, 3]), True, *rest))
+        _inference.layers(x[:, :1], [step], lambda *rest: cache.attend(tensor([76, 4]), False, *rest))
+
+
+def planted_fault():
+    """A write past the end, which the sanitizer has to find."""
+    x = randn(8, 256, grad=False)
+    kernels.rms_norm.forward_into(torch.empty_like(x[:4]), x, x[0], test_decoder_layer.Norm(1e-6, 0.0, True))
+
+
+GROUPS = (rows, small_heads, large_heads, layers)
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    torch.cuda.synchronize()
