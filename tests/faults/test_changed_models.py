@@ -14,17 +14,7 @@ from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
 from liger_patch import patch
-from tests.faults.twins import (
-    assert_differ,
-    captured,
-    inputs,
-    layer,
-    patched_model,
-    put,
-    step,
-    stock_model,
-    untouched,
-)
+from tests.faults.twins import assert_differ, captured, inputs, layer, patched_model, put, step, stock_model, untouched
 from tests.hf.models import assert_same, results
 from tests.support import DEVICE
 

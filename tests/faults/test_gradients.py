@@ -135,7 +135,9 @@ def functional_with_norms(model):
 
 
 def saved_elsewhere(model):
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach().cpu().clone(), x.device], lambda x: x[0].to(x[1])):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: [x.detach().cpu().clone(), x.device], lambda x: x[0].to(x[1])
+    ):
         loss = model(**inputs()).loss
     loss.backward()
 
@@ -205,9 +207,7 @@ def outcome(way, model):
     return found
 
 
-@pytest.mark.parametrize(
-    ("way", "kind"), [*((way, "gemma2") for way in WAYS), *((way, "lora") for way in WITH_LORA)]
-)
+@pytest.mark.parametrize(("way", "kind"), [*((way, "gemma2") for way in WAYS), *((way, "lora") for way in WITH_LORA)])
 def test_as_stock(way, kind):
     assert_same(outcome(way, captured(kind)), outcome(way, stock_model(kind)))
 

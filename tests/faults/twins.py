@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from liger_patch import patch
-from tests.hf.models import assert_same, padded, results, tiny, with_lora
+from tests.hf import test_families
+from tests.hf.models import DENSE, assert_same, padded, results, tiny, with_lora
 
 
 @functools.cache
 def _pickled(kind):
-    stock = with_lora(tiny()) if kind == "lora" else tiny(kind)
+    stock = with_lora(tiny()) if kind == "lora" else tiny(kind) if kind in DENSE else test_families.tiny(kind)
     return pickle.dumps(stock.train()), pickle.dumps(patch(stock))
 
 
