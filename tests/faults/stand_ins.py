@@ -5,7 +5,6 @@ The torch backend never takes the fused layer, and the interpreter needs seconds
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from liger_patch import kernels, reference
 from liger_patch.ops._glu import ACTIVATIONS
@@ -113,6 +112,11 @@ KERNELS = {
 }
 
 
+def pinned(x):
+    """Aliases, which stay on the old memory when a parameter moves."""
+    return x.detach() if isinstance(x, torch.Tensor) else [*map(pinned, x)] if isinstance(x, list | tuple) else x
+
+
 class Tape(TorchDispatchMode):
     """Runs `function` at the first call. Later calls repeat its operators on the same memory, as a graph does."""
 
@@ -122,8 +126,10 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         out = operator(*args, **kwargs or {})
-        if not operator.is_view or torch.is_inference_mode_enabled():
-            self.steps.append((operator, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, out))))
+        if torch.Tag.data_dependent_output in operator.tags:
+            raise RuntimeError(f"a capture cannot wait for the value of {operator}")
+        if isinstance(out, torch.Tensor | list | tuple) and not operator.is_view:
+            self.steps.append((operator, pinned(args), kwargs or {}, pinned(out)))
         return out
 
     @torch.no_grad()
@@ -131,8 +137,8 @@ class Tape(TorchDispatchMode):
         if function := vars(self).pop("function", None):
             with self:
                 return function()
-        with torch.autocast("cpu", enabled=False):
-            for operator, args, kwargs, out in self.steps:
-                for old, new in zip(tree_leaves(out), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
+        for operator, args, kwargs, out in self.steps:
+            new = operator(*args, **kwargs)
+            for before, after in zip(out, new, strict=True) if isinstance(out, list) else [(out, new)]:
+                if before is not None and not operator._schema.is_mutable:
+                    before.copy_(after)

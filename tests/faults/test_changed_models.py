@@ -155,6 +155,7 @@ LLAMA = {
     "one bias": put("layers.0.self_attn.v_proj.bias", lambda _: nn.Parameter(torch.ones(32, device=DEVICE))),
     "assigned weights": assign,
     "weights from a vector": from_a_vector,
+    "a round trip through bf16": lambda m: m.bfloat16().float(),
     "shared weights": share_weights,
     "tied embeddings": tie,
     "resized embeddings": lambda m: m.resize_token_embeddings(67, mean_resizing=False),
@@ -218,7 +219,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_counts(name):
+def test_a_change_counts(name, backend):
+    if name == "trained frequencies":
+        backend("auto")  # the kernel gives the angles no gradient
     kind, change = CHANGES[name]
     stock, model = stock_model(kind), captured(kind)
     for each in (stock, model):

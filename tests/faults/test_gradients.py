@@ -158,6 +158,14 @@ def through_a_cache(model):
     model(tokens[:, 8:], labels=tokens[:, 8:], past_key_values=cache).loss.backward()
 
 
+def with_a_copy_as_the_teacher(model):
+    teacher = copy.deepcopy(model)
+    layer(teacher).mlp.up_proj.weight.data.neg_()
+    for _ in range(2):
+        (model(**inputs()).loss * teacher(**inputs()).loss).backward()
+    return {f"teacher {name}": x for name, x in gradients(teacher).items()}
+
+
 def from_threads(model):
     def work(lengths):
         return torch.autograd.grad(model(**padded(lengths)).loss, list(trained(model).values()))[1]
@@ -196,7 +204,7 @@ WAYS = [
     *(backward_in_another_order, other_passes_before_backward, inference_mode_first, a_refilled_batch),
     *(a_loss_edited_in_place, frozen_before_backward, optimizer_in_backward, functional, functional_with_norms),
     *(saved_elsewhere, checkpointed_whole, fed_back, through_a_cache, from_threads, a_backward_hook_on_the_model),
-    *(strided_inputs, logits_edited_through_data, logits_given_new_data),
+    *(with_a_copy_as_the_teacher, strided_inputs, logits_edited_through_data, logits_given_new_data),
 ]
 WITH_LORA = [kept_gradients, other_passes_before_backward, optimizer_in_backward, functional]
 
@@ -316,7 +324,7 @@ def test_autocast_comes_and_goes_between_replays(replays):
 def test_a_gradient_scaler_sees_an_overflow_and_then_steps():
     for model in (stock_model(), captured()):
         optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.lm_head.weight.detach().clone()
-        scaler, stepped = torch.amp.GradScaler(DEVICE, init_scale=2.0**40, backoff_factor=2.0**-16), []
+        scaler, stepped = torch.amp.GradScaler(DEVICE, init_scale=2.0**48, backoff_factor=2.0**-20), []
         for _ in range(3):
             optimizer.zero_grad()
             with torch.autocast(DEVICE, FP16):
@@ -346,10 +354,7 @@ def test_labels_of_another_shape_raise_as_in_stock(shape):
 
 
 def test_parts_of_a_patched_model_serve_in_a_stock_one():
-    found = []
-    for donor in (captured(), stock_model()):
-        model = stock_model()
-        model.model.layers[0] = layer(donor, 1)
-        found += [results(model, inputs()), results(patch(model) if len(found) == 0 else model, inputs())]
-    for each in found[:2]:
-        assert_same(each, found[2])
+    model, stock = stock_model(), stock_model()
+    model.model.layers[0], stock.model.layers[0] = layer(captured(), 1), layer(stock_model(), 1)
+    assert_same(results(model, inputs()), expected := results(stock, inputs()))
+    assert_same(results(patch(model), inputs()), expected)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.faults.twins import assert_differ, captured, inputs, step, stock_model, untouched
-from tests.hf.models import assert_same, results
+from liger_patch.testing.accuracy import assert_accurate
+from tests.faults.twins import assert_differ, captured, inputs, patched_model, step, stock_model, untouched
+from tests.hf.models import assert_as_accurate_as_stock, assert_same, padded, results
 from tests.support import DEVICE, tensor
 
 
@@ -52,7 +53,7 @@ def places():
 CALLS = {
     "a tensor of kept logits": lambda: inputs(logits_to_keep=places()[0].flip(0)),
     "flat shifted labels": lambda: inputs(shift_labels=inputs()["labels"].flatten()),
-    "the pad as the ignored label": lambda: inputs(labels=inputs()["input_ids"], ignore_index=0),
+    "the pad as the ignored label": lambda: inputs(labels=inputs()["input_ids"] // 20, ignore_index=0),
     "a fractional count": lambda: inputs(num_items_in_batch=tensor(3.5)),
     "fractional positions": lambda: inputs(position_ids=places() / 2),
     "positions with a gap and no mask": lambda: inputs(position_ids=places() + 5 * (places() > 6), attention_mask=None),
@@ -65,3 +66,14 @@ def test_a_call(name):
     ours, expected = (results(model, CALLS[name]()) for model in (captured(), stock_model()))
     assert_differ(expected, untouched("llama"))
     assert_same(ours, expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_left_padding_and_a_row_without_any_key_in_fp16(family):
+    call = padded((14, 0, 5), "left")
+    models = patched_model(family).half(), stock_model(family).half(), stock_model(family).half().float()
+    assert_as_accurate_as_stock(*(results(model, call) for model in models))
+    with torch.no_grad():  # the padding is kept
+        logits = [model(**call | {"labels": None}).logits for model in models]
+    assert logits[0].isfinite().all()
+    assert_accurate(*(x[call["attention_mask"].bool()] for x in logits))
