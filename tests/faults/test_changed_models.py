@@ -274,6 +274,19 @@ def test_a_global_hook(register, hook, monkeypatch):
     assert_differ(expected, before)
 
 
+def test_a_mode_that_changes_every_linear():
+    class Scaling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            return 1.1 * out if function is nn.functional.linear else out
+
+    stock, model, before = stock_model(), captured(), untouched("llama")
+    with Scaling():
+        ours, expected = step(model), step(stock)
+    assert_differ(expected, before)
+    assert_same(ours, expected)
+
+
 def times(factor, function):
     return lambda *args, **kwargs: factor * function(*args, **kwargs)
 
