@@ -11,7 +11,8 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from liger_patch import ops
-from liger_patch.hf import keyless, masks, rotary
+from liger_patch.hf import keyless, masks, provenance, rotary
+from liger_patch.hf.layers import is_number
 from liger_patch.hf.rebinding import rebind, with_softmax
 from liger_patch.log import warn_once
 
@@ -28,6 +29,7 @@ def attention_members(
     return {
         "forward": rebind(stock.forward, names),
         "_liger_compact": attention,
+        "_liger_caps": provenance.reads(stock, "attn_logit_softcapping"),  # Gemma 3 has one, and leaves it unused
         "_liger_sparse": normalizer == "sparsemax",
     }
 
@@ -57,6 +59,7 @@ def _attend(
     mask, compact = attention_mask, masks.is_compact(attention_mask)
     blind = call.pop(keyless.KEYWORD, None)
     needs_scores = sparse or call.get("output_attentions", module.config.output_attentions)
+    needs_scores = needs_scores or not (is_number(call.get("scaling")) and is_number(call.get("softcap")))
     if compact and not needs_scores and not call.get("dropout"):
         settings = {"scale": call.get("scaling"), "softcap": call.get("softcap"), "sinks": call.get("s_aux")}
         out = _on_kernel(q, k, v, mask, settings).transpose(1, 2)

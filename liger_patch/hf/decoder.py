@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from liger_patch.hf import dense_masks, kept, masks, survey, whole_batch
-from liger_patch.hf.attachment import reaches_class_forward
-from liger_patch.hf.rebinding import callees, rebind
+from liger_patch.hf.attachment import runs_ours
+from liger_patch.hf.inspection import reaches_class_forward
+from liger_patch.hf.provenance import callees
+from liger_patch.hf.rebinding import rebind
 from liger_patch.log import warn_once
 
 
@@ -74,6 +76,7 @@ def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
         and not decoder.gradient_checkpointing
         and _obstacle(decoder, call) is None
         and reaches_class_forward(decoder)
+        and runs_ours(decoder)
         and whole_batch.fits(decoder, call | {"use_cache": False})
     )
 

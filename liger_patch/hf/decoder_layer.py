@@ -10,8 +10,9 @@ from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
 from liger_patch.hf import keyless, layers, liger_kernel, lora, masks, sharding
-from liger_patch.hf.attachment import is_attached, is_bare, our_class, unwrapped
+from liger_patch.hf.attachment import runs_ours, unwrapped
 from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.inspection import is_bare
 from liger_patch.hf.stack import STACK
 from liger_patch.log import warn_once
 from liger_patch.ops import _decoder_layer as fused
@@ -61,7 +62,12 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 
 def is_unwatched(layer: Any) -> bool:
     """Whether the layer is ours, and nothing but its `forward` sees its input and output."""
-    ours = "_liger_lora" in vars(type(layer)) and is_bare(layer) and layer._compiled_call_impl is None
+    ours = (
+        hasattr(type(layer), "_liger_lora")
+        and runs_ours(layer)
+        and is_bare(layer)
+        and layer._compiled_call_impl is None
+    )
     ours = ours and not sharding.is_managed(layer)  # FSDP moves the weights between one pass and the next
     return ours and (not (layer.gradient_checkpointing and layer.training) or _checkpoints_itself(layer))
 
@@ -72,7 +78,7 @@ def _checkpoints_itself(layer: Any) -> bool:
     plain = type(given) is functools.partial and given.func is checkpoint and not given.args
     plain = plain and given.keywords.keys() <= {"use_reentrant", "preserve_rng_state"}
     ours = "forward" not in layer.__dict__ and layer._compiled_call_impl is None
-    return plain and ours and unwrapped(type(layer).forward) is unwrapped(our_class(type(layer)).forward)
+    return plain and ours and runs_ours(layer)
 
 
 def read(layer: Any) -> tuple[list[Any], Settings] | str:
@@ -84,7 +90,7 @@ def read(layer: Any) -> tuple[list[Any], Settings] | str:
     names = ("input_layernorm", "q_norm", "k_norm", *(rest if rest[1] in children else ("", rest[0], "")))
     norms = [(attention._modules if name in ("q_norm", "k_norm") else children).get(name) for name in names]
     for name, module in zip(("self_attn", "mlp", *names), (attention, mlp, *norms), strict=True):
-        if module is not None and not (is_attached(module) and is_bare(module)):
+        if module is not None and not (runs_ours(module) and is_bare(module)):
             rival = liger_kernel.owns(vars(module).get("forward"))
             return liger_kernel.REASON if rival else f"its {name} is hooked or not patched"
     if reason := layers.mlp_obstacle(mlp):
@@ -100,11 +106,15 @@ def read(layer: Any) -> tuple[list[Any], Settings] | str:
         parameters.append(None if norm is None else norm._parameters.get("weight"))
         if norm is not None and type(parameters[-1]) is not nn.Parameter:
             return f"the weight of its {name} is sharded or computed"
+        if norm is not None and not layers.is_number(layers.eps_of(norm)):
+            return f"the epsilon of its {name} is a tensor"
     kinds = tuple([None if norm is None else layers.norm_settings(norm) for norm in norms])
-    softcap, scale = attention.__dict__.get("attn_logit_softcapping"), float(attention.scaling)
+    softcap, scale = attention.attn_logit_softcapping if attention._liger_caps else None, attention.scaling
+    if not (layers.is_number(scale) and layers.is_number(softcap)):
+        return "the scale or the cap of its attention is a tensor"
     activation = layers.activation_of(mlp)
     return parameters, Settings(
-        kinds, tuple(adapters), attention.head_dim, scale, softcap and float(softcap), activation
+        kinds, tuple(adapters), attention.head_dim, float(scale), softcap and float(softcap), activation
     )
 
 

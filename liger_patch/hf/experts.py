@@ -8,7 +8,7 @@ from transformers.integrations import moe
 
 from liger_patch import ops
 from liger_patch.hf import layers
-from liger_patch.hf.attachment import is_bare
+from liger_patch.hf.inspection import is_bare
 from liger_patch.hf.rebinding import with_softmax
 from liger_patch.ops._experts import clamped_glu, mixture
 from liger_patch.ops._glu import joined_glu

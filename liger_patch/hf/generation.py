@@ -9,8 +9,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from liger_patch.hf import decoder_layer, kept, masks, rotary, survey, token_loop
-from liger_patch.hf.attachment import is_attached, is_hooked, linear_obstacle, reaches_class_forward
+from liger_patch.hf.attachment import runs_ours
 from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.inspection import is_hooked, linear_obstacle, reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.padding_free import is_known
 from liger_patch.hf.stepper import Stepper
@@ -45,7 +46,11 @@ def obstacle(model: Any) -> str | None:
         own = getattr(getattr(model, name), "__func__", None)
         if getattr(own, "__wrapped__", None) is not getattr(GenerationMixin, name) is not own:
             return f"the model has its own {name}"
-    if not (is_attached(decoder) and reaches_class_forward(model)) or is_hooked(model) or "_hf_hook" in vars(model):
+    if (
+        not (runs_ours(decoder) and runs_ours(model) and reaches_class_forward(model))
+        or is_hooked(model)
+        or "_hf_hook" in vars(model)
+    ):
         return "the model is hooked, or its attention is not patched"
     if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
         return "the model is compiled"
@@ -54,9 +59,13 @@ def obstacle(model: Any) -> str | None:
     if reason := masks.obstacle(decoder) or linear_obstacle("lm_head", model.lm_head):
         return reason
     for name, module in (("the decoder", decoder), *decoder.named_children()):
-        if is_hooked(module) or "forward" in vars(module) or not is_known(module, ("torch.nn.", "transformers.")):
+        if (
+            is_hooked(module)
+            or "forward" in vars(module)
+            or not is_known(module, decoder, ("torch.nn.", "transformers."))
+        ):
             return f"{name} is hooked or replaced"
-    if rotary.follows_length(model.config):
+    if rotary.follows_length(decoder):
         return "its rotary frequencies change with the length"
     x = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size)
     for layer in decoder.layers:

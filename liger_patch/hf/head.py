@@ -9,22 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 
 from liger_patch import ops
 from liger_patch.hf import decoder, generation, keyless, masks, sharding, survey
-from liger_patch.hf.attachment import is_attached, is_bare, linear_obstacle, twin_of
+from liger_patch.hf.attachment import is_attached, twin_of
 from liger_patch.hf.families import decoder_of
+from liger_patch.hf.inspection import is_bare, linear_obstacle
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
+from liger_patch.hf.provenance import is_foreign
 from liger_patch.log import warn_once
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
+
+_STOCK_LOSS = None if is_foreign(loss_utils.ForCausalLMLoss) else loss_utils.ForCausalLMLoss
 
 
 def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
     """`checked` says that `forward` is the family's own, and so hands unknown keywords down."""
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
-    takes_any_keyword = checked or stock.forward.__module__.startswith("transformers.")
+    knows_keywords = stock.forward if checked or stock.forward.__module__.startswith("transformers.") else None
 
     # What to fuse is read from the model at each call: accelerate's autocast wrapper keeps this function for good.
     @functools.wraps(stock.forward)
@@ -35,7 +39,7 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if takes_any_keyword and is_attached(decoder_of(self)):
+        if stock.forward is knows_keywords and is_attached(decoder_of(self)):
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
             kwargs |= _for_the_decoder(self, given)
         loss_op = self.__dict__.get("_liger_loss")
@@ -53,7 +57,9 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
 
 
 def loss_obstacle(model: Any) -> str | None:
-    return None if model.loss_function is ForCausalLMLoss else "the model has a loss_function of its own"
+    if model.loss_function is not _STOCK_LOSS:
+        return "the model has a loss_function of its own"
+    return "transformers' cross-entropy has been replaced" if is_foreign(loss_utils.fixed_cross_entropy) else None
 
 
 def head_obstacle(model: Any) -> str | None:

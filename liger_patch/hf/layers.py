@@ -7,7 +7,8 @@ from transformers import activations
 
 from liger_patch import ops
 from liger_patch.hf import hub_kernels
-from liger_patch.hf.attachment import is_bare, is_hooked
+from liger_patch.hf.inspection import is_bare, is_hooked
+from liger_patch.hf.provenance import own_forward
 from liger_patch.log import warn_once
 from liger_patch.ops._glu import glu, joined_glu
 from liger_patch.reference.layer import Norm
@@ -20,13 +21,14 @@ _ACTIVATIONS = {
     activations.GELUTanh: "tanh",
     activations.NewGELUActivation: "tanh",
 }
+_FORWARDS = {cls: own_forward(cls) for cls in _ACTIVATIONS}
 
 
 def norm_members(stock: Any, offset: float, cast_first: bool) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return ops.rms_norm(
-            hidden_states, getattr(self, "weight", None), eps_of(self), offset=offset, cast_first=cast_first
-        )
+        if not is_number(eps := eps_of(self)):
+            return stock.forward(self, hidden_states)
+        return ops.rms_norm(hidden_states, getattr(self, "weight", None), eps, offset=offset, cast_first=cast_first)
 
     return {"forward": forward, "_liger_kind": (offset, cast_first)}
 
@@ -36,7 +38,14 @@ def norm_settings(norm: Any) -> Norm:
 
 
 def eps_of(norm: Any) -> float:
-    return norm.variance_epsilon if "variance_epsilon" in norm.__dict__ else norm.eps
+    if "variance_epsilon" in norm.__dict__ or "variance_epsilon" in norm._parameters:
+        return norm.variance_epsilon
+    return norm.eps
+
+
+def is_number(setting: Any) -> bool:
+    """A tensor in its place may be trained, or change under a graph."""
+    return not isinstance(setting, Tensor)
 
 
 def mlp_members(stock: Any) -> dict[str, Any]:
@@ -58,7 +67,8 @@ def mlp_obstacle(mlp: Any) -> str | None:
     if type(activation) not in _ACTIVATIONS:
         return f"there is no kernel for its activation, {type(activation).__name__}"
     from_hub = hub_kernels.runs_on(activation) and not is_hooked(activation) and "_hf_hook" not in vars(activation)
-    return None if from_hub or is_bare(activation) else "its activation is hooked"
+    plain = (from_hub or is_bare(activation)) and type(activation).forward is _FORWARDS[type(activation)]
+    return None if plain else "its activation is hooked"
 
 
 def activation_of(mlp: Any) -> str:

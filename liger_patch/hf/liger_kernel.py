@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from liger_patch.hf.attachment import stock_class
-from liger_patch.hf.rebinding import callees
+from liger_patch.hf.provenance import callees
 
 REASON = "liger_kernel has patched the model too; use only one of the two"
 EXPLANATION = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_patch.hf.attachment import is_bare, linear_obstacle
+from liger_patch.hf.inspection import is_bare, linear_obstacle
 from liger_patch.reference.layer import Adapter, adapted_linear
 
 Linear = tuple[list[Any], Adapter | None]  # the weight, the bias, A and B; and the adapter's settings

@@ -16,7 +16,7 @@ from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from liger_patch.hf.attachment import reaches_class_forward
+from liger_patch.hf.inspection import may_edit_the_mask, reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
 
@@ -57,6 +57,8 @@ def obstacle(decoder: Any, causal: bool = True) -> str | None:
             continue  # these have masks of their own
         if not getattr(attention, "_liger_compact", False) or not reaches_class_forward(attention):
             return "not every layer is patched, and they share one mask"
+        if may_edit_the_mask(layer, decoder) or may_edit_the_mask(attention, decoder):
+            return "a hook or a forward of your own in a layer may edit the mask"
         if causal and not getattr(attention, "is_causal", True):
             return "it is not causal"
     return None

@@ -8,21 +8,28 @@ from torch import nn
 
 from liger_patch import registry
 from liger_patch.hf import rotary, sharding
-from liger_patch.hf.attachment import has_only_plumbing, is_attached
+from liger_patch.hf.attachment import is_attached, runs_ours
 from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.inspection import has_only_plumbing
 from liger_patch.hf.layout import Layout
 from liger_patch.log import warn_once
 from liger_patch.ops._attention import LARGEST_HEAD
 
-# Modules from these packages treat each token alone, apart from our attention.
+# Modules from these places treat each token alone, apart from our attention and the classes below.
 _TOKEN_WISE = (
-    "torch.nn.",
+    *(f"torch.nn.modules.{name}" for name in ("linear", "container", "sparse", "normalization", "activation")),
+    "torch.nn.modules.dropout",
+    "torch.nn.utils.",
     "torch.distributed.",
     "torch._dynamo.",
     "transformers.",
     "peft.tuners.lora.",
     "bitsandbytes.",
 )
+_ACROSS_TOKENS = (
+    nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.PReLU, nn.GroupNorm,
+    nn.LocalResponseNorm, nn.Dropout1d, nn.Dropout2d,
+)  # fmt: skip
 _MOST_UNFUSED_TOKENS = 2048  # torch's attention forms a mask of tokens x tokens
 
 
@@ -40,16 +47,18 @@ def obstacle(decoder: Any) -> str | None:
             continue
         if not has_only_plumbing(module):
             return f"{name} is hooked"
-        if not is_known(module, _TOKEN_WISE):
+        if not is_known(module, decoder, _TOKEN_WISE) or isinstance(module, _ACROSS_TOKENS):
             return f"{name} is a {type(module).__name__}, which may look across tokens"
         pending += module._modules.items()
     return None
 
 
-def is_known(module: nn.Module, packages: tuple[str, ...]) -> bool:
-    """From one of the `packages`, or a part of an added family that has been through the check against stock."""
+def is_known(module: nn.Module, decoder: Any, places: tuple[str, ...]) -> bool:
+    """From one of the `places`, or a part of an added family that has been through the check against stock."""
+    if is_attached(module):
+        return runs_ours(module)
     cls = sharding.own_class(module)
-    return cls.__module__.startswith(packages) or is_attached(module) or cls.__name__.endswith("RotaryEmbedding")
+    return cls.__module__.startswith(places) or (cls.__module__ == decoder.__module__ and "Rotary" in cls.__name__)
 
 
 def apply(decoder: Any, layout: Layout, labelled: Any, positions: Any, dtype: torch.dtype) -> None:
@@ -63,7 +72,7 @@ def apply(decoder: Any, layout: Layout, labelled: Any, positions: Any, dtype: to
     ):
         warn_once("padding is kept where it has a label and sees no key, for eager attention's rule; load with 'sdpa'")
         return
-    if rotary.follows_length(config):  # the largest position counts, whether it is padding or not
+    if rotary.follows_length(decoder):  # the largest position counts, whether it is padding or not
         needed.flat[layout.shape[1] - 1 if positions is None else positions.argmax()] = True
     tokens = int((real | needed).sum())
     on_kernel = (

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from liger_patch.hf import decoder, decoder_layer, delta, experts, head, kept, layers, rotary
-from liger_patch.hf.attachment import attach, detach, obstacle, stock_class
+from liger_patch.hf.attachment import attach, detach, stock_class
 from liger_patch.hf.attention import attention_members
 from liger_patch.hf.families import Family
+from liger_patch.hf.inspection import obstacle
 from liger_patch.hf.options import RARE_PARTS, Options
-from liger_patch.hf.rebinding import callees
+from liger_patch.hf.provenance import callees
 
 # A part -> the ends of its modules' class names, and of the attributes under which they hang.
 _SITES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_patch.hf.families import Family, decoder_of
 from liger_patch.hf.masks import CACHE_NAMES
-from liger_patch.hf.rebinding import callees
+from liger_patch.hf.provenance import callees
 
 _OUTER = {
     "tie_word_embeddings": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True,

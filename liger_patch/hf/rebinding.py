@@ -1,7 +1,6 @@
 """transformers' own code, run with our functions under some of its global names."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -30,11 +29,3 @@ def with_softmax(function: Any, softmax: Callable[..., Any]) -> Callable[..., An
     functional = types.SimpleNamespace(**vars(torch.nn.functional) | {"softmax": softmax})
     nn = types.SimpleNamespace(**vars(torch.nn) | {"functional": functional})
     return rebind(function, {"F": functional, "nn": nn, "torch": types.SimpleNamespace(**vars(torch) | {"nn": nn})})
-
-
-def callees(function: Any) -> dict[str, Any]:
-    """The global functions that `function` calls, by name."""
-    function = inspect.unwrap(function)
-    lambdas = [each for each in function.__code__.co_consts if isinstance(each, types.CodeType)]
-    used = {name: function.__globals__.get(name) for code in (function.__code__, *lambdas) for name in code.co_names}
-    return {name: value for name, value in used.items() if callable(value)}

@@ -8,7 +8,7 @@ from torch import nn
 
 from liger_patch import registry
 from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, parts, patcher, sharding
-from liger_patch.hf.attachment import is_attached
+from liger_patch.hf.attachment import is_attached, runs_ours
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.families import Family, find_models
 from liger_patch.hf.options import PARTS, Options
@@ -105,6 +105,8 @@ def _obstacle(model: Any, family: Family, part: str, module: Any) -> str | None:
     """What keeps a module that was patched from running `part` now."""
     if not is_attached(module):
         return "it came after patching; patch again"
+    if part != "loss" and not runs_ours(module):
+        return "its code changed after patching; patch again"
     if part in ("attention", "layer", "padding_free") and (reason := _mask_obstacle(model, family)):
         return reason
     if part == "layer":
@@ -150,7 +152,7 @@ def _call(model: Any, part: str, module: Any, options: Options) -> tuple[str, tu
     if part == "attention":
         if options.attention_normalizer != "softmax":
             return options.attention_normalizer, (), ["the scores are formed"]
-        traits = ("softcap",) * (getattr(module, "attn_logit_softcapping", None) is not None)
+        traits = ("softcap",) * (module._liger_caps and module.attn_logit_softcapping is not None)
         remarks = ["in training, dropout takes torch's slower path"] if dropout_of(module) else []
         traits += ("sinks",) * hasattr(module, "sinks")
         return part, traits + ("huge_head",) * (module.head_dim > LARGEST_HEAD), remarks

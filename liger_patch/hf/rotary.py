@@ -9,9 +9,11 @@ from torch import Tensor
 from liger_patch import ops
 
 
-def follows_length(config: Any) -> bool:
+def follows_length(decoder: Any) -> bool:
     """Whether the frequencies are picked by a call's largest position."""
-    return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+    rotary = decoder._modules.get("rotary_emb")
+    kinds = str((getattr(decoder.config, "rope_parameters", ""), getattr(rotary, "rope_type", "")))
+    return any(kind in kinds for kind in ("dynamic", "longrope"))
 
 
 def _cast(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from liger_patch.hf.attachment import has_only_plumbing, linear_obstacle, twin_of
+from liger_patch.hf.attachment import twin_of
+from liger_patch.hf.inspection import has_only_plumbing, linear_obstacle
 from liger_patch.hf.lazy_logits import defer
 from liger_patch.log import warn_once
 from liger_patch.ops._dispatch import autocast_dtype

@@ -4,16 +4,17 @@ A transformers release, or another plugin, that changes the maths then costs spe
 """
 
 import dataclasses
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from liger_patch import log, registry
-from liger_patch.hf import parts, probe, sharding
+from liger_patch.hf import parts, probe, rotary, sharding
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import LAYER_PARTS, Options
-from liger_patch.hf.rebinding import callees
+from liger_patch.hf.provenance import Snapshot, callees, is_foreign
 
 TOLERANCE = 1e-4  # of a tensor's norm; fp32 rounding stays a hundred times lower
 _NEEDS = {"layer": LAYER_PARTS, "padding_free": ("attention",)}
@@ -35,8 +36,7 @@ def failures(config: Any, family: Family, options: Options) -> dict[str, str]:
         family.cls("Model"),
         *(x for part in wanted if part != "padding_free" for x in parts.classes(family, part)),
     ]
-    code = tuple(function for cls in classes for function in (cls.forward, *callees(cls.forward).values()))
-    key = (repr(vars(tiny)), code, options, family)
+    key = (repr(vars(tiny)), tuple(Snapshot(cls).key for cls in classes), options, family)
     if key not in _verdicts:
         with (
             sharding.outside_zero_init(),
@@ -74,4 +74,20 @@ def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]
     error_share = torch.stack(
         [(a - e).norm() / (e.norm() + floor) for a, e in zip(actual, expected, strict=True)]
     ).max()
-    return None if error_share <= TOLERANCE else f"on a tiny model it differs from the stock one by {error_share:.1e}"
+    if not error_share <= TOLERANCE:
+        return f"on a tiny model it differs from the stock one by {error_share:.1e}"
+    return next(filter(None, (_foreign_code(family, part) for part in names)), None)
+
+
+def _foreign_code(family: Family, part: str) -> str | None:
+    """A user's code in transformers' module may act on some instances alone, which no tiny model shows."""
+    classes = () if part in ("loss", "padding_free") else parts.classes(family, part)
+    for cls in (*classes, *([family.cls("Model")] if part == "attention" else ())):
+        code = {f"{cls.__name__}.forward": cls.forward}
+        replaced = {"rope": rotary.KINDS[family.rope][0], "attention": "eager_attention_forward"}.get(part, "")
+        if function := callees(cls.forward).get(replaced):
+            code |= {replaced: function} | (callees(function) if inspect.isfunction(function) else {})
+        for name, function in code.items():
+            if cls.__module__.startswith("transformers.") and not isinstance(function, type) and is_foreign(function):
+                return f"{name} has been replaced"
+    return None

@@ -1,0 +1,113 @@
+"""Whether a module is no more than it seems, so that a fused path may go around it."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from liger_patch.hf import hub_kernels
+from liger_patch.hf.attachment import is_attached, runs_ours, stock_class, unwrapped
+from liger_patch.hf.provenance import own_forward
+
+_PLUMBING = ("torch.distributed.fsdp.", "accelerate.hooks")
+_LINEAR_FORWARD = own_forward(nn.Linear)
+
+
+def obstacle(module: nn.Module, expected: Any) -> str | None:
+    """Why `module` cannot be taken for a plain instance of the class `expected`, or None if it can."""
+    cls = stock_class(type(module))
+    if not issubclass(cls, expected):
+        return f"it is a {cls.__name__}"
+    for name in ("forward", "_norm", "_apply_gate"):
+        if unwrapped(getattr(cls, name, None)) is not unwrapped(getattr(expected, name, None)):
+            return f"{cls.__name__} has its own {name}"
+    plain = reaches_class_forward(module) or hub_kernels.runs_on(module)
+    return None if plain else "its forward was replaced on the instance"
+
+
+def reaches_class_forward(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward`. accelerate wraps it on the instance, in two ways."""
+    own = _behind_trls_head(module.__dict__.get("_old_forward") or module.__dict__.get("forward"))
+    if own is None or getattr(own, "__func__", None) is type(module).forward:
+        return True
+    return hasattr(getattr(module.__dict__.get("_original_forward"), "__func__", None), "_liger_reads_options")
+
+
+def _behind_trls_head(forward: Any) -> Any:
+    """TRL's trainers wrap a model's `forward`, and hand on every call that does not ask for their own loss head."""
+    function = getattr(forward, "__func__", None)
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
+            break
+        forward, function = inner, getattr(inner, "__func__", None)
+    return forward
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
+    return not ("forward" in module.__dict__ or is_hooked(module))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        (module._forward_hooks and not all(map(_changes_no_value, module._forward_hooks.values())))
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def has_only_plumbing(module: nn.Module) -> bool:
+    """Whether all that is hooked to `module` moves weights and tensors about, whatever their shape."""
+    if is_bare(module):
+        return True
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    hooks = [hook for kind in kinds for hook in getattr(module, kind).values()]
+    hooks += [hook for kind in kinds for hook in getattr(torch_module, f"_global{kind}").values()]
+    if "forward" in module.__dict__:
+        hooks.append(module.__dict__.get("_hf_hook"))
+    return all(_only_records(hook) or _is_plumbing(hook) for hook in hooks)
+
+
+def _is_plumbing(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_PLUMBING)
+
+
+def may_edit_the_mask(module: Any, decoder: Any) -> bool:
+    """Whether a user's code gets the keywords of a call to `module`, and may take a compact mask for a dense one."""
+    for key in module._forward_pre_hooks_with_kwargs:
+        if not _is_plumbing(module._forward_pre_hooks[key]):
+            return True
+    if not reaches_class_forward(module):
+        return True
+    if is_attached(module):
+        return not runs_ours(module)
+    return not type(module).forward.__module__.startswith(("transformers.", "torch.", decoder.__module__))
+
+
+def _changes_no_value(hook: Any) -> bool:
+    """With gradient checkpointing, transformers and PEFT hook the embedding to make its output require a gradient."""
+    ask_for_gradients = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return _only_records(hook) or (ask_for_gradients and hook.__module__.startswith(("transformers.", "peft.")))
+
+
+def _only_records(hook: Any) -> bool:
+    """transformers' hooks for `output_attentions` and the like. They stay for good, and idle unless the call asks."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def linear_obstacle(name: str, module: Any) -> str | None:
+    """Why a fused path cannot use this module's weight in place of calling it, or None if it can."""
+    if type(module) is not nn.Linear:
+        return f"{name} is a {type(module).__module__}.{type(module).__name__}"
+    if not is_bare(module) or nn.Linear.forward is not _LINEAR_FORWARD:
+        return f"{name} is hooked"
+    weight: Any = module._parameters.get("weight")
+    if type(weight) not in (nn.Parameter, Tensor) or "bias" not in module._parameters or weight.is_meta:
+        return f"the weight of {name} is sharded, quantised or not loaded"
+    return None
