@@ -59,7 +59,7 @@ def _attend(
     mask, compact = attention_mask, masks.is_compact(attention_mask)
     blind = call.pop(keyless.KEYWORD, None)
     needs_scores = sparse or call.get("output_attentions", module.config.output_attentions)
-    needs_scores = needs_scores or not (is_number(call.get("scaling")) and is_number(call.get("softcap")))
+    needs_scores = needs_scores or not are_plain(call.get("scaling"), call.get("softcap"))
     if compact and not needs_scores and not call.get("dropout"):
         settings = {"scale": call.get("scaling"), "softcap": call.get("softcap"), "sinks": call.get("s_aux")}
         out = _on_kernel(q, k, v, mask, settings).transpose(1, 2)
@@ -96,10 +96,21 @@ def _additive(mask: Tensor | None, q: Tensor, keys: int, causal: bool) -> Tensor
 
 def _on_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, settings: dict[str, Any]) -> Tensor:
     ranges, operands = mask[:, 0] if mask.shape[3] else None, (q, k, v, settings["sinks"])
-    if q.shape[2] == 1 and not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
+    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+    if q.shape[2] == 1 and not (tracked or is_forward_mode()):
         starts, lengths = (None, None) if ranges is None else ranges[:, 0].unbind(1)
         return ops.decode_attention(q, k, v, starts=starts, lengths=lengths, **settings)
     return ops.attention(q, k, v, causal=ranges is None, key_ranges=ranges, **settings)
+
+
+def are_plain(scale: Any, softcap: Any) -> bool:
+    """Whether the kernels take these as they are."""
+    return all(x is None or (is_number(x) and x > 0) for x in (scale, softcap))
+
+
+def is_forward_mode() -> bool:
+    """A kernel outside autograd would drop the tangents without a word, where a Function raises."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def dropout_of(attention: Any) -> float:

@@ -11,7 +11,7 @@ from transformers import DynamicCache, StaticCache
 from liger_patch import registry
 from liger_patch.hf import keyless, layers, liger_kernel, lora, masks, sharding
 from liger_patch.hf.attachment import runs_ours, unwrapped
-from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.attention import are_plain, dropout_of, is_forward_mode
 from liger_patch.hf.inspection import is_bare
 from liger_patch.hf.stack import STACK
 from liger_patch.log import warn_once
@@ -62,12 +62,8 @@ def layer_members(stock: Any, fuses_lora: bool = True) -> dict[str, Any]:
 
 def is_unwatched(layer: Any) -> bool:
     """Whether the layer is ours, and nothing but its `forward` sees its input and output."""
-    ours = (
-        hasattr(type(layer), "_liger_lora")
-        and runs_ours(layer)
-        and is_bare(layer)
-        and layer._compiled_call_impl is None
-    )
+    ours = hasattr(type(layer), "_liger_lora") and runs_ours(layer)
+    ours = ours and is_bare(layer) and layer._compiled_call_impl is None
     ours = ours and not sharding.is_managed(layer)  # FSDP moves the weights between one pass and the next
     return ours and (not (layer.gradient_checkpointing and layer.training) or _checkpoints_itself(layer))
 
@@ -110,8 +106,8 @@ def read(layer: Any) -> tuple[list[Any], Settings] | str:
             return f"the epsilon of its {name} is a tensor"
     kinds = tuple([None if norm is None else layers.norm_settings(norm) for norm in norms])
     softcap, scale = attention.attn_logit_softcapping if attention._liger_caps else None, attention.scaling
-    if not (layers.is_number(scale) and layers.is_number(softcap)):
-        return "the scale or the cap of its attention is a tensor"
+    if not are_plain(scale, softcap):
+        return "the scale or the cap of its attention is not a positive number"
     activation = layers.activation_of(mlp)
     return parameters, Settings(
         kinds, tuple(adapters), attention.head_dim, float(scale), softcap and float(softcap), activation
@@ -143,6 +139,7 @@ def _is_plain_call(layer: Any, x: Tensor, call: dict[str, Any]) -> bool:
         mask is not None
         and masks.is_compact(mask)
         and ((cache := masks.cache_of(call)) is None or (type(cache) in _PLAIN_CACHES and not torch.is_grad_enabled()))
+        and not is_forward_mode()
         and type(x) is type(cos) is type(sin) is Tensor
         and not (cos.requires_grad or sin.requires_grad)
         and x.device == cos.device == sin.device == mask.device

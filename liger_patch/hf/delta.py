@@ -30,7 +30,7 @@ def gated_norm_obstacle(norm: Any) -> str | None:
 def decay_gate_members(stock: Any) -> dict[str, Any]:
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or "parametrizations" in self._modules:
             return stock.forward(self, *args, **kwargs)
         twin = twin_of(self, A_log=_Formula(self.A_log), dt_bias=_Formula(self.dt_bias))
         return stock.forward(twin, *args, **kwargs)

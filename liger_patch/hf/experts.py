@@ -37,7 +37,9 @@ def experts_members(stock: Any) -> dict[str, Any]:
 
             return linear(self._apply_gate(linear(rows, "gate_up_proj")), "down_proj")
 
-        return mixture(hidden_states, routing[0], routing[1], self.num_experts, experts)
+        chosen, weights = routing  # an index past the last is transformers' mark for no expert
+        weights = weights.masked_fill(chosen >= self.num_experts, 0)
+        return mixture(hidden_states, chosen.clamp(max=self.num_experts - 1), weights, self.num_experts, experts)
 
     def forward_on_all(self: Any, hidden_states: Tensor) -> Tensor:
         """Llama 4 gives every token to every expert."""

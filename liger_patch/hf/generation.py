@@ -1,20 +1,21 @@
 """`generate()`: transformers prepares the call, and where we can serve it, our loop takes the place of its own."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
 
 from liger_patch.hf import decoder_layer, kept, masks, rotary, survey, token_loop
 from liger_patch.hf.attachment import runs_ours
 from liger_patch.hf.attention import dropout_of
-from liger_patch.hf.inspection import is_hooked, linear_obstacle, reaches_class_forward
+from liger_patch.hf.inspection import is_bare, is_hooked, linear_obstacle, reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.padding_free import is_known
-from liger_patch.hf.stepper import Stepper
+from liger_patch.hf.stepper import Stepper, around_the_layers
 from liger_patch.log import warn_once
 from liger_patch.ops import _capture
 from liger_patch.ops._decoder_layer import misfit, on_kernels
@@ -46,11 +47,8 @@ def obstacle(model: Any) -> str | None:
         own = getattr(getattr(model, name), "__func__", None)
         if getattr(own, "__wrapped__", None) is not getattr(GenerationMixin, name) is not own:
             return f"the model has its own {name}"
-    if (
-        not (runs_ours(decoder) and runs_ours(model) and reaches_class_forward(model))
-        or is_hooked(model)
-        or "_hf_hook" in vars(model)
-    ):
+    ours = runs_ours(model) and runs_ours(decoder) and reaches_class_forward(model)
+    if not ours or is_hooked(model) or "_hf_hook" in vars(model):
         return "the model is hooked, or its attention is not patched"
     if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
         return "the model is compiled"
@@ -58,17 +56,15 @@ def obstacle(model: Any) -> str | None:
         return "it is not causal"
     if reason := masks.obstacle(decoder) or linear_obstacle("lm_head", model.lm_head):
         return reason
-    for name, module in (("the decoder", decoder), *decoder.named_children()):
-        if (
-            is_hooked(module)
-            or "forward" in vars(module)
-            or not is_known(module, decoder, ("torch.nn.", "transformers."))
-        ):
+    for name, module in (("the decoder", decoder), *around_the_layers(decoder)):
+        if not (is_bare(module) and is_known(module, decoder, ("torch.nn.", "transformers."))):
             return f"{name} is hooked or replaced"
     if rotary.follows_length(decoder):
         return "its rotary frequencies change with the length"
     x = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size)
-    for layer in decoder.layers:
+    for index, layer in enumerate(decoder.layers):
+        if layer.self_attn.layer_idx != index:
+            return "a layer's layer_idx is not its place"
         if not decoder_layer.is_unwatched(layer):
             return "a layer is hooked, compiled or not patched"
         found = decoder_layer.read(layer)
@@ -116,7 +112,9 @@ def _generate(
         if logits is None:
             return None
         graphed = vars(model)["_liger_generates"] == "graphs" and _capture.available(tokens.device)
-        step = functools.partial(stepper.step, model, graphed=graphed)
+        step: Callable[..., torch.Tensor] = functools.partial(stepper.step, model, graphed=graphed)
+        if any(map(_may_change_the_model, (*logits_processor, *stopping_criteria, streamer))):
+            step = _watchful_step(model, stepper, graphed)
         made = token_loop.generate(
             input_ids, logits, step, logits_processor, stopping_criteria, generation_config, streamer
         )
@@ -125,6 +123,31 @@ def _generate(
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         stepper.export(cache, steps, length + steps)
         return GenerateDecoderOnlyOutput(**made._asdict(), **{cache_name: cache})
+
+
+def _may_change_the_model(callback: Any) -> bool:
+    own = callback is not None and not type(callback).__module__.startswith("transformers.")
+    return own or isinstance(callback, PrefixConstrainedLogitsProcessor)
+
+
+def _watchful_step(model: Any, stepper: Stepper, graphed: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The caller's code runs between the steps, and may switch an adapter or add a hook, which no graph would see."""
+
+    def state() -> Any:
+        found = [decoder_layer.is_unwatched(each) and decoder_layer.read(each) for each in model.base_model.layers]
+        layers = [(list(map(id, each[0])), each[1]) if isinstance(each, tuple) else each for each in found]
+        outer = (model, model.lm_head, model.base_model, *(each for _, each in around_the_layers(model.base_model)))
+        return layers, [(each, is_bare(each)) for each in outer]
+
+    first = state()
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        same = state() == first
+        if not same and (reason := obstacle(model)):
+            raise RuntimeError(f"the model changed during generate(), and {reason}; patch with fast_generate=False")
+        return stepper.step(model, tokens, graphed and same)
+
+    return step
 
 
 def _call_obstacle(

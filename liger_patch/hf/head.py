@@ -12,12 +12,12 @@ from transformers import masking_utils
 from transformers.loss import loss_utils
 
 from liger_patch import ops
-from liger_patch.hf import decoder, generation, keyless, masks, sharding, survey
+from liger_patch.hf import decoder, generation, keyless, masks, padding_free, sharding, survey
 from liger_patch.hf.attachment import is_attached, twin_of
 from liger_patch.hf.families import decoder_of
-from liger_patch.hf.inspection import is_bare, linear_obstacle
+from liger_patch.hf.inspection import has_only_plumbing, is_bare, linear_obstacle
 from liger_patch.hf.layout import Layout
-from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer
+from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer, mark_as_fused
 from liger_patch.hf.provenance import is_foreign
 from liger_patch.log import warn_once
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
@@ -106,15 +106,15 @@ def _loss(
     settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
     if isinstance(logits, LazyLogits):
         pending = logits.pending
+        pending.final = True
         if pending.values is None and (understood := _divisor_and_softcap(pending.steps)):
             (divisor, softcap), hidden, bias = understood, pending.hidden.flatten(0, -2), pending.bias
             if divisor != 1:
                 hidden, bias = hidden / divisor, None if bias is None else bias / divisor
             settings |= {"bias": bias, "softcap": softcap}
             rows = _labelled_rows(surveyed, pending.weight)
-            if rows is None:
-                return ops.linear_cross_entropy(hidden, pending.weight, targets, **settings).float()
-            return linear_cross_entropy_of_rows(rows, hidden, pending.weight, targets, **settings).float()
+            op = ops.linear_cross_entropy if rows is None else functools.partial(linear_cross_entropy_of_rows, rows)
+            return mark_as_fused(op(hidden, pending.weight, targets, **settings).float())
         logits = logits.clone()
     return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
 
@@ -131,6 +131,8 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
         return {}
     targets = _targets(labels, call.get("shift_labels"), ignore_index)
     surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
+    if mask is not None:
+        surveyed.needs_padding = _reader_of_padding(model, call)
     # Another loss may take no such keyword, and may read other positions.
     keywords: dict[str, Any] = {} if loss_obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and masks.cache_of(call) is None
@@ -146,6 +148,15 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
         if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
             keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, call["attention_mask"])
     return keywords
+
+
+def _reader_of_padding(model: Any, call: dict[str, Any]) -> str | None:
+    """What may look at the decoder's output where there is no label, before the loss is taken."""
+    if isinstance(call.get("logits_to_keep"), Tensor):
+        return "logits_to_keep is a tensor"
+    if not has_only_plumbing(layers := decoder_of(model)):
+        return "the decoder is hooked"
+    return padding_free.looks_across(layers, [("lm_head", model._modules.get("lm_head"))])
 
 
 def _has_keyless(model: Any, surveyed: survey.Survey) -> bool:

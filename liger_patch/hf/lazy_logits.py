@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 Steps = tuple[tuple[Any, ...], ...]  # each is a tensor method's name, then its arguments
 REMEDY = "or patch with fused_linear_cross_entropy=False to have them computed in the forward pass"
 
+_FUSED = "liger_fused_loss"
 _DDP = torch.nn.parallel.DistributedDataParallel.__module__
 _SCALAR_STEPS: dict[Any, str] = {
     **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), "div"),
@@ -45,6 +46,7 @@ class Pending:
     checksum: Tensor
     steps: Steps = ()
     values: Tensor | None = None
+    final: bool = False  # the loss has had them, so whatever follows is the caller's
 
     def compute(self) -> Tensor:
         if self.values is None:
@@ -80,11 +82,11 @@ def _versions(*tensors: Tensor | None) -> list[int]:
 
 
 def _checksum(weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The sum of the bits. Fused optimizers and writes through `.data` change a weight and not its version."""
+    """Each row's sum of bits. Fused optimizers and writes through `.data` change a weight and not its version."""
     flat = weight.detach().flatten()
-    packs = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
-    total = flat.view(torch.int64 if packs else torch.int16).sum()
-    return total if bias is None else total + _checksum(bias, None)
+    packs = flat.nbytes % (8 * len(weight)) == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
+    sums = flat.view(torch.int64 if packs else torch.int16).view(len(weight), -1).sum(1)
+    return sums if bias is None else sums + _checksum(bias, None)
 
 
 def _dense(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
@@ -119,6 +121,20 @@ class _Defer(torch.autograd.Function):
         return *(None if x is None else x.grad for x in leaves), None
 
 
+class _Widen(torch.autograd.Function):
+    """`.float()`, which accelerate calls on every output, without computing the values."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: "LazyLogits") -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.dtype = logits.dtype
+        return LazyLogits(replace(logits.pending, steps=(*logits.pending.steps, ("float",))))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> Tensor | None:
+        return None if upstream is None else upstream.to(ctx.dtype)
+
+
 class LazyLogits(Tensor):
     pending: Pending
 
@@ -136,7 +152,9 @@ class LazyLogits(Tensor):
         this = args[0] if args and isinstance(args[0], LazyLogits) else None
         if this is not None and function in _RAW_ACCESS:
             return function(this.pending.compute(), *args[1:], **kwargs or {})
-        if function is Tensor.retain_grad:
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(f"outputs.logits cannot be given new data; assign to a clone, {REMEDY}")
+        if function is Tensor.retain_grad or (function is torch.autograd.grad and _misses_the_loss(*args[:2])):
             raise RuntimeError(f"the fused loss forms no gradient for outputs.logits; call without labels, {REMEDY}")
         if function is Tensor.float and this is not None and this.dtype == torch.float32:
             return this
@@ -146,9 +164,11 @@ class LazyLogits(Tensor):
         if by_ddp and this is not None and this.pending.values is None and not torch.is_grad_enabled():
             return LazyLogits(replace(this.pending))
         scalar = function in _SCALAR_STEPS and not kwargs and all(type(x) in (int, float) for x in args[1:])
-        if scalar and this is not None and this.pending.values is None and _is_untouched(this):
-            pending = replace(this.pending, steps=(*this.pending.steps, (_SCALAR_STEPS[function], *args[1:])))
-            with torch.set_grad_enabled(torch.is_grad_enabled() and this.requires_grad):
+        if scalar and this is not None and this.pending.values is None:
+            if function is Tensor.float:
+                return _Widen.apply(this)
+            if not this.pending.final:  # the model's own step, which may go around a node that nobody else has seen
+                pending = replace(this.pending, steps=(*this.pending.steps, (_SCALAR_STEPS[function], *args[1:])))
                 return _Defer.apply(pending.hidden, pending.weight, pending.bias, pending)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
@@ -163,8 +183,19 @@ class LazyLogits(Tensor):
         return operator(*args, **kwargs)
 
 
-def _is_untouched(logits: LazyLogits) -> bool:
-    """Whether a step may go around this tensor's autograd node: only while that is ours, and has no hooks."""
-    return not logits.requires_grad or (
-        type(logits.grad_fn).__name__ == "_DeferBackward" and not logits._backward_hooks
-    )
+def mark_as_fused(loss: Tensor) -> Tensor:
+    if loss.grad_fn is not None:
+        loss.grad_fn.metadata[_FUSED] = True  # type: ignore[index]
+    return loss
+
+
+def _misses_the_loss(outputs: Any, inputs: Any) -> bool:
+    """Whether a gradient is asked for lazy logits, and would lack the share of a fused loss, which goes around them."""
+    if not any(isinstance(each, LazyLogits) for each in inputs):
+        return False
+    nodes, seen = [getattr(each, "grad_fn", None) for each in outputs], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return any(_FUSED in node.metadata for node in seen)

@@ -24,6 +24,7 @@ _TOKEN_WISE = (
     "torch._dynamo.",
     "transformers.",
     "peft.tuners.lora.",
+    "peft.utils.other",
     "bitsandbytes.",
 )
 _ACROSS_TOKENS = (
@@ -41,7 +42,11 @@ def obstacle(decoder: Any) -> str | None:
         attention = layer.self_attn
         if attention._liger_sparse or (attention.training and dropout_of(attention)):
             return "attention forms its scores, for sparsemax or dropout"
-    pending = [(name, module) for name, module in decoder._modules.items() if name != "embed_tokens"]
+    return looks_across(decoder, [pair for pair in decoder._modules.items() if pair[0] != "embed_tokens"])
+
+
+def looks_across(decoder: Any, pending: list[tuple[str, Any]]) -> str | None:
+    """Which of these named modules, or of those within them, may not treat each token alone."""
     for name, module in pending:
         if module is None:
             continue

@@ -67,7 +67,7 @@ class Stepper:
         if self.length + self.steps == capacity:
             self.cache.arrange(batch, _capacity(min(self.most, capacity + max(capacity // 2, FIRST_NEW_TOKENS))), True)
             self.current = None
-        if self.current is None:
+        if self.current is None or graphed != bool(self.current.replay):
             self.current = self._step_for(model, graphed)
             self.current.state.copy_(self.start + self.steps)
         self.steps += 1
@@ -139,11 +139,16 @@ def _capacity(tokens: int) -> int:
     return _capture.bucket(tokens, least_step=256)
 
 
+def around_the_layers(decoder: Any) -> list[tuple[str, nn.Module]]:
+    children = [(name, child) for name, child in decoder.named_children() if child is not decoder.layers]
+    return [pair for name, child in children for pair in child.named_modules(prefix=name)]
+
+
 def _outside_the_layers(model: Any) -> Any:
     """All else that a graph has built in: addresses, and plain settings such as a scale or a cap."""
-    decoder = model.base_model
-    modules = [model.lm_head, *(each for each in decoder.children() if each is not decoder.layers)]
+    modules = [model.lm_head, *(each for _, each in around_the_layers(model.base_model))]
     tensors = [_capture.fingerprint(x) for each in modules for x in (*each.parameters(), *each.buffers())]
+    kinds = [(type(each), each.training and "Dropout" in type(each).__name__) for each in modules]
     owners: list[nn.Module] = [*modules, model.config]
     numbers = [(name, x) for each in owners for name, x in vars(each).items() if type(x) in (int, float)]
-    return tensors, numbers, list(map(type, modules)), "forward" in vars(model), torch.is_inference_mode_enabled()
+    return tensors, numbers, kinds, "forward" in vars(model), torch.is_inference_mode_enabled()

@@ -19,6 +19,7 @@ class Survey:
         self.given = {"mask": mask, "positions": positions, "targets": targets}
         self.ignore_index = ignore_index
         self.as_if_cached = False  # stock would have built a cache, and so would not look for packed documents
+        self.needs_padding: str | None = None  # why, if the caller of the decoder does
         matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
         self.copies = {name: x.detach().to("cpu", non_blocking=x.is_cuda) for name, x in matrices.items()}
         devices = {x.device for x in matrices.values() if x.is_cuda}

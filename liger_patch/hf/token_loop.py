@@ -62,7 +62,7 @@ def generate(
         if looks:
             watch.send(tokens if streamer is not None else None)
         if not last:
-            logits = step(tokens if pad_is_token else chosen)
+            logits = step(sequences[:, -1] if pad_is_token else chosen)
         if looks and ((end := watch.receive(streamer)) or last):
             break
     if streamer is not None:

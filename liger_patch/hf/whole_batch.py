@@ -59,7 +59,7 @@ def run(
     targets = None if surveyed is None else surveyed.given["targets"]
     may_drop = mask is not None and drops_padding and not scores and (targets is None or targets.shape == x.shape[:2])
     may_drop = may_drop and (drops_padding == "always" or (targets is not None and _is_watchable(decoder, call)))
-    reason = padding_free.obstacle(decoder) if may_drop else None
+    reason = (surveyed and surveyed.needs_padding) or padding_free.obstacle(decoder) if may_drop else None
 
     layout = _layout(decoder, x, inputs, surveyed is not None and surveyed.as_if_cached)
     if may_drop and layout.real is not None:

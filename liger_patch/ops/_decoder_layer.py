@@ -77,7 +77,9 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Call, saved: list[Any], *parameters: Any) -> Tensor:
-        ctx.save_for_backward(*call.positions, *parameters, *saved)
+        # Aliases, as torch's linear saves: a later `weight.data = ...` must not reach the backward pass.
+        weights = [each if each is None else each.detach() for each in parameters[:GAINS]]
+        ctx.save_for_backward(*call.positions, *weights, *parameters[GAINS:], *saved)
         ctx.rest = call[2:]
         return x.new_empty(x.shape)
 

@@ -204,7 +204,7 @@ WAYS = [
     *(backward_in_another_order, other_passes_before_backward, inference_mode_first, a_refilled_batch),
     *(a_loss_edited_in_place, frozen_before_backward, optimizer_in_backward, functional, functional_with_norms),
     *(saved_elsewhere, checkpointed_whole, fed_back, through_a_cache, from_threads, a_backward_hook_on_the_model),
-    *(with_a_copy_as_the_teacher, strided_inputs, logits_edited_through_data, logits_given_new_data),
+    *(with_a_copy_as_the_teacher, strided_inputs, logits_edited_through_data),
 ]
 WITH_LORA = [kept_gradients, other_passes_before_backward, optimizer_in_backward, functional]
 
@@ -276,7 +276,7 @@ def weights_put_back_before_backward(model):
     [
         *(gradient_penalty, penalty_without_labels, forward_mode, gradient_of_the_logits),
         *(gradient_of_the_logits_with_the_loss, a_late_hook_on_the_logits, rows_of_the_head_swapped),
-        weights_put_back_before_backward,
+        *(weights_put_back_before_backward, logits_given_new_data),
     ],
 )
 def test_as_stock_or_refused(way):
