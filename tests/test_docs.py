@@ -5,14 +5,31 @@ import sys
 import pytest
 
 from benchmarks import figures
+from tests.support import ON_GPU
+
+PAGES = [figures.ROOT / "README.md", *sorted(figures.ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["ops.md", "patching.md", "models.md"])
-def test_the_samples_run(page, backend):
+def test_the_samples_run(backend):
+    """In a process of their own, as they add to the registry and the table of families."""
     backend("interpret")
-    samples = re.findall(r"```python\n(.*?)```", (figures.ROOT / "docs" / page).read_text(), re.S)
-    run = subprocess.run([sys.executable, "-c", "\n".join(samples)], capture_output=True, text=True, cwd=figures.ROOT)
-    assert samples and run.returncode == 0, run.stderr
+    pages = [re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in reversed(PAGES)]
+    # The README's comes last: its one-liner is for the whole process. It loads a model, and so needs the network.
+    scripts = ["\n".join(samples) for samples in (pages[:-1] if ON_GPU else pages) if samples]
+    program = f"for script in {scripts!r}: exec(script, {{}})"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=figures.ROOT)
+    assert len(scripts) >= 3 and run.returncode == 0, run.stderr
+
+
+def test_every_link_leads_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name}: {link}"
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
+    assert {page.name for page in PAGES[1:]} <= {link.removeprefix("docs/") for page, link in links if page == PAGES[0]}
 
 
 @pytest.mark.parametrize("page", figures.PAGES)
