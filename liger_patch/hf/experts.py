@@ -8,7 +8,7 @@ from transformers.integrations import moe
 
 from liger_patch import ops
 from liger_patch.hf import layers
-from liger_patch.hf.attachment import is_bare
+from liger_patch.hf.inspection import is_bare
 from liger_patch.hf.rebinding import with_softmax
 from liger_patch.ops._experts import clamped_glu, mixture
 from liger_patch.ops._glu import joined_glu
@@ -37,7 +37,9 @@ def experts_members(stock: Any) -> dict[str, Any]:
 
             return linear(self._apply_gate(linear(rows, "gate_up_proj")), "down_proj")
 
-        return mixture(hidden_states, routing[0], routing[1], self.num_experts, experts)
+        chosen, weights = routing  # an index past the last is transformers' mark for no expert
+        weights = weights.masked_fill(chosen >= self.num_experts, 0)
+        return mixture(hidden_states, chosen.clamp(max=self.num_experts - 1), weights, self.num_experts, experts)
 
     def forward_on_all(self: Any, hidden_states: Tensor) -> Tensor:
         """Llama 4 gives every token to every expert."""
