@@ -20,7 +20,6 @@ def parametrized(path, name):
 CHANGES = {
     "fewer experts a token": ("mixtral", put("layers.0.mlp.gate.top_k", 1)),
     "one expert twice": ("mixtral", rerouted(lambda chosen: 0 * chosen)),
-    "a dropped expert": ("mixtral", rerouted(lambda chosen: chosen.masked_fill(chosen == 1, 4))),
     "pruned experts": ("mixtral", lambda m: prune.l1_unstructured(layer(m).mlp.experts, "down_proj", 0.5)),
     "parametrized experts": ("mixtral", parametrized("mlp.experts", "down_proj")),
     "the experts' activation": ("mixtral", put("layers.0.mlp.experts.act_fn", lambda _: nn.Tanh())),
@@ -38,3 +37,12 @@ def test_a_change_counts(name):
         change(each)
     assert_differ(expected := step(stock), untouched(family))
     assert_same(step(model), expected, tolerance_for(family))
+
+
+def test_an_index_past_the_last_expert_stands_for_none():
+    """Newer transformers reads unwritten memory there, so stock is given a weight of zero in its place."""
+    stock, model = stock_model("mixtral"), patched_model("mixtral")
+    layer(stock).mlp.gate.register_forward_hook(lambda _, args, out: (out[0], out[1] * (out[2] != 1), out[2]))
+    rerouted(lambda chosen: chosen.masked_fill(chosen == 1, 4))(model)
+    assert_differ(expected := step(stock), untouched("mixtral"))
+    assert_same(step(model), expected)
