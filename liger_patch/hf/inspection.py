@@ -3,8 +3,10 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
 
 from liger_patch.hf import hub_kernels
 from liger_patch.hf.attachment import is_attached, runs_ours, stock_class, unwrapped
@@ -62,6 +64,11 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def _is_under_a_mode() -> bool:
+    """Whether a `TorchFunctionMode` may change torch's functions. That of `with torch.device(...)` does not."""
+    return any(not type(mode).__module__.startswith("torch.") for mode in _get_current_function_mode_stack())
+
+
 def has_only_plumbing(module: nn.Module) -> bool:
     """Whether all that is hooked to `module` moves weights and tensors about, whatever their shape."""
     if is_bare(module):
@@ -107,6 +114,8 @@ def linear_obstacle(name: str, module: Any) -> str | None:
         return f"{name} is a {type(module).__module__}.{type(module).__name__}"
     if not is_bare(module) or nn.Linear.forward is not _LINEAR_FORWARD:
         return f"{name} is hooked"
+    if torch._C._len_torch_function_stack() and _is_under_a_mode():
+        return "a TorchFunctionMode is active"
     weight: Any = module._parameters.get("weight")
     if type(weight) not in (nn.Parameter, Tensor) or "bias" not in module._parameters or weight.is_meta:
         return f"the weight of {name} is sharded, quantised or not loaded"

@@ -75,7 +75,7 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     understood = all(name in _UNDERSTOOD or value is None for name, value in arguments.items())
     if isinstance(layout := arguments.get("attention_mask"), Layout):
         if not understood:
-            raise RuntimeError(f"{builder.__name__} was given arguments that key ranges cannot describe")
+            raise RuntimeError(f"{builder.__name__} needs more than key ranges; patch with attention=False")
         if arguments.get("position_ids") is None and not loaded_with_flash(config):
             layout.starts = None  # GPT-OSS does not look for packed documents in every release
         return layout.mask(config.sliding_window if "sliding" in builder.__name__ else None)

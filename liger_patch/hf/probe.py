@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_patch.hf.families import Family, decoder_of
 from liger_patch.hf.masks import CACHE_NAMES
-from liger_patch.hf.provenance import callees
+from liger_patch.hf.provenance import callees, undecorated
 
 _OUTER = {
     "tie_word_embeddings": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True,
@@ -81,14 +81,8 @@ def on_plain_torch(family: Family) -> Any:
     """A context. Where flash-linear-attention is installed, a delta layer calls it even for tensors on the CPU."""
     if (cls := family.cls("GatedDeltaNet")) is None:
         return contextlib.nullcontext()
-    plain = {name: _undecorated(function) for name, function in callees(cls.forward).items()}
+    plain = {name: undecorated(function) for name, function in callees(cls.forward).items()}
     return mock.patch.dict(inspect.unwrap(cls.forward).__globals__, plain)
-
-
-def _undecorated(function: Any) -> Any:
-    if isinstance(function, torch.nn.Module):  # as the `kernels` package makes it
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
-    return inspect.unwrap(function)
 
 
 def results(model: Any) -> list[Tensor]:

@@ -4,21 +4,29 @@ import inspect
 import types
 from typing import Any
 
+from torch import nn
+
 _LIBRARIES = ("transformers", "torch", "kernels")
 
 
 def callees(function: Any) -> dict[str, Any]:
     """The global functions that `function` calls, by name, and those that its neighbours among them call."""
-    scope, pending = (function := inspect.unwrap(function)).__globals__, [function.__code__]
+    scope, pending = (function := undecorated(function)).__globals__, [function.__code__]
     found: dict[str, Any] = {}
     for code in pending:
         pending += [each for each in code.co_consts if isinstance(each, types.CodeType)]  # lambdas
         for name in code.co_names:
             if name not in found and callable(value := scope.get(name)):
                 found[name] = value
-                if isinstance(value, types.FunctionType) and (inner := inspect.unwrap(value)).__globals__ is scope:
+                if getattr(inner := undecorated(value), "__globals__", None) is scope:
                     pending.append(inner.__code__)
     return found
+
+
+def undecorated(function: Any) -> Any:
+    if isinstance(function, nn.Module):  # as the `kernels` package makes it
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def reads(cls: Any, attribute: str) -> bool:
@@ -27,6 +35,7 @@ def reads(cls: Any, attribute: str) -> bool:
 
 def is_foreign(function: Any) -> bool:
     """Whether it, or a wrapper around it, was written outside torch and transformers. `__module__` is often copied."""
+    function = undecorated(function) if isinstance(function, nn.Module) else function
     while function is not None:
         home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
         if home.partition(".")[0] not in _LIBRARIES:

@@ -14,7 +14,7 @@ from liger_patch import log, registry
 from liger_patch.hf import parts, probe, rotary, sharding
 from liger_patch.hf.families import Family
 from liger_patch.hf.options import LAYER_PARTS, Options
-from liger_patch.hf.provenance import Snapshot, callees, is_foreign
+from liger_patch.hf.provenance import Snapshot, callees, is_foreign, undecorated
 
 TOLERANCE = 1e-4  # of a tensor's norm; fp32 rounding stays a hundred times lower
 _NEEDS = {"layer": LAYER_PARTS, "padding_free": ("attention",)}
@@ -86,7 +86,7 @@ def _foreign_code(family: Family, part: str) -> str | None:
         code = {f"{cls.__name__}.forward": cls.forward}
         replaced = {"rope": rotary.KINDS[family.rope][0], "attention": "eager_attention_forward"}.get(part, "")
         if function := callees(cls.forward).get(replaced):
-            code |= {replaced: function} | (callees(function) if inspect.isfunction(function) else {})
+            code |= {replaced: function} | (callees(function) if inspect.isfunction(undecorated(function)) else {})
         for name, function in code.items():
             if cls.__module__.startswith("transformers.") and not isinstance(function, type) and is_foreign(function):
                 return f"{name} has been replaced"

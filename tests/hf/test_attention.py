@@ -23,7 +23,9 @@ def second_document_is_alone(model, **extras):
 def test_the_mask_is_compact():
     model, seen = patch(tiny("gemma2")), []
     for layer in model.model.layers:
-        layer.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["attention_mask"]), with_kwargs=True)
+        layer.register_forward_hook(
+            lambda _, args, kwargs, out: seen.append(kwargs["attention_mask"]), with_kwargs=True
+        )
     model(**batch())
     assert [mask.shape for mask in seen] == [(2, 1, 14, 2), (2, 1, 14, 0)]
     assert seen[0][0, 0, [0, 13]].tolist() == [[0, 1], [9, 14]]

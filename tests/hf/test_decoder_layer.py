@@ -60,9 +60,10 @@ def test_a_weight_of_another_dtype_raises_as_in_stock():
 
 def test_a_layer_keeps_neither_its_normalised_inputs_nor_its_gated_product():
     model, kept = patch(tiny()), {}
+    weights = {each.data_ptr() for each in model.parameters()}
 
     def note(x):
-        if not isinstance(x, torch.nn.Parameter):
+        if x.data_ptr() not in weights:
             kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes() // 4
         return x
 

@@ -159,7 +159,11 @@ def test_strict_raises_and_changes_nothing():
 
 
 def doubled(function):
-    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+    def changed(*args, **kwargs):
+        return 2 * function(*args, **kwargs)
+
+    changed.__module__ = function.__module__
+    return changed
 
 
 NEW_MATHS = {
