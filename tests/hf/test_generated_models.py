@@ -265,8 +265,9 @@ def test_generated_cases(on, replays, launched, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="stock's layers get no gradient, and fused layers do")
 def test_a_reentrant_checkpoint_whose_input_needs_no_gradient(monkeypatch):
-    """The one combination that the generated cases pass over."""
+    """The generated cases pass over it. Stock loses its layers' gradients there, and fused layers keep them."""
     spare_the_interpreter(monkeypatch)
-    assert_case_as_stock(Case("qwen3", Batch([[1, 1, 1]], embedded="fixed"), checkpointing=REENTRANT, calls=1))
+    batch, model = Batch([[1, 1, 1]], embedded="fixed", keywords={"use_cache": False}), patch(build("qwen3", "sdpa"))
+    model.train().gradient_checkpointing_enable(REENTRANT)
+    assert_matches(outcome(model, batch), outcome(build("qwen3", "sdpa"), batch))
