@@ -1,11 +1,9 @@
-"""What the examples share: their arguments' checks, and the reading of data files."""
+"""What the examples share: their flags, and how a run starts and ends."""
 
 import argparse
-import json
-import re
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,46 +17,42 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def make_output_folder(output: Path, model: str) -> None:
-    """Before training, so that a folder that cannot be made costs no run."""
-    if output.resolve() == Path(model).resolve():
-        raise ValueError("--output is the folder of --model; choose another, so that the original is kept")
-    output.mkdir(parents=True, exist_ok=True)
+def model_parser(description: str | None) -> argparse.ArgumentParser:
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=Help)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    return parser
 
 
-def read_text(path: Path) -> str:
-    raw = path.read_bytes()
+def training_parser(
+    description: str | None, *, data: str, output: str, steps: int, batch_size: int, length: int
+) -> argparse.ArgumentParser:
+    """`data` is that flag's help, and the rest are defaults."""
+    parser = model_parser(description)
+    parser.add_argument("--data", type=Path, help=data)
+    parser.add_argument("--output", type=Path, default=Path("output", output), help="where the result goes")
+    parser.add_argument("--steps", type=positive, default=steps, help="optimizer steps")
+    parser.add_argument("--batch-size", type=positive, default=batch_size, help="rows or pairs a step, on each device")
+    parser.add_argument("--length", type=positive, default=length, help="the most tokens in a row")
+    return parser
+
+
+@contextlib.contextmanager
+def without_traceback(script: str) -> Iterator[None]:
+    """A mistake in the flags or the files ends the run with its message alone."""
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}, line {raw.count(10, 0, error.start) + 1}: not UTF-8; save it as that") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        yield
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{script}: {error}") from None
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """The records of a JSONL file or of a JSON array, each after its place in the file, for messages."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        yield from _array_items(path, text)
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                yield f"{path}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {number}: expected one JSON object a line ({error.msg})") from None
-
-
-def _array_items(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    try:
-        count = len(json.loads(text))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: expected one JSON array of objects ({error.msg})") from None
-    # A second walk, since json keeps no positions.
-    decoder, item = json.JSONDecoder(), re.compile(r"[^\s,]")
-    line, start, end = 1, 0, text.index("[") + 1
-    for number in range(1, count + 1):
-        previous, start = start, next(item.finditer(text, end)).start()
-        line += text.count("\n", previous, start)
-        record, end = decoder.raw_decode(text, start)
-        yield f"{path}, line {line} (item {number})", record
+@contextlib.contextmanager
+def training_run(script: str, args: argparse.Namespace) -> Iterator[None]:
+    """`without_traceback`, with the output folder made first, so that one that cannot be made costs no run."""
+    with without_traceback(script):
+        if args.output.resolve() == Path(args.model).resolve():
+            raise ValueError("--output is the folder of --model; choose another, so that the original is kept")
+        args.output.mkdir(parents=True, exist_ok=True)
+        yield

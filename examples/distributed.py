@@ -18,22 +18,13 @@ from torch.utils.data import DataLoader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive
-from examples.finetune import cut_into_rows, load_config, load_tokenizer, read_documents
+from examples.common import ON_GPU, training_run
+from examples.finetune import cut_into_rows, load_config, load_tokenizer, read_documents, text_parser
 from liger_patch import AutoLigerModel, report
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
-    parser.add_argument("--output", type=Path, default=Path("output/distributed"), help="where the checkpoint goes")
-    parser.add_argument("--steps", type=positive, default=20, help="optimizer steps")
-    parser.add_argument("--batch-size", type=positive, default=4 if ON_GPU else 1, help="sequences a step and process")
-    parser.add_argument("--length", type=positive, default=1024 if ON_GPU else 256, help="tokens a sequence")
-    parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
-    parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
-    return parser.parse_args()
+    return text_parser(__doc__, "distributed", steps=20, batch_size=4 if ON_GPU else 1).parse_args()
 
 
 def train(args: argparse.Namespace, accelerator: Accelerator) -> None:
@@ -74,11 +65,8 @@ def main() -> None:
     if not ON_GPU:  # accelerate joins CPU processes only when told to, and then uses DDP whatever the config says
         os.environ["ACCELERATE_USE_CPU"] = "true"
     accelerator = Accelerator(cpu=not ON_GPU)
-    try:
-        make_output_folder(args.output, args.model)
+    with training_run("distributed", args):
         train(args, accelerator)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"distributed: {error}") from None
     accelerator.end_training()
 
 

@@ -17,7 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive, read_records, read_text
+from examples.common import DEFAULT_MODEL, ON_GPU, training_parser, training_run
+from examples.data import Sample, read_samples, read_text, tokenize
 from liger_patch import AutoLigerModel, report
 
 # The default model's architecture, written out so that --from-scratch needs no network.
@@ -27,31 +28,27 @@ DEFAULT_ARCHITECTURE = {
 }  # fmt: skip
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--data", type=Path, help='text, or .jsonl with a "text" field; else the Python reference')
-    parser.add_argument("--output", type=Path, default=Path("output/finetuned"), help="where the checkpoint goes")
-    parser.add_argument("--steps", type=positive, default=40 if ON_GPU else 20, help="optimizer steps")
-    parser.add_argument("--batch-size", type=positive, default=8 if ON_GPU else 2, help="sequences a step")
-    parser.add_argument("--length", type=positive, default=1024 if ON_GPU else 256, help="tokens a sequence")
+def text_parser(description: str | None, output: str, steps: int, batch_size: int) -> argparse.ArgumentParser:
+    data = 'text, or .jsonl or .json with "text", "messages", or "prompt" and "completion"; else the Python reference'
+    length = 1024 if ON_GPU else 256
+    parser = training_parser(description, data=data, output=output, steps=steps, batch_size=batch_size, length=length)
     parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
     parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = text_parser(__doc__, "finetuned", steps=40 if ON_GPU else 20, batch_size=8 if ON_GPU else 2)
     parser.add_argument("--compare", action="store_true", help="also train the stock model, and print both")
     return parser.parse_args()
 
 
-def read_documents(path: Path | None) -> list[str]:
+def read_documents(path: Path | None) -> list[Sample]:
     if path is None:
-        return list(dict.fromkeys(topics.values()))
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [read_text(path)]
-    documents = []
-    for place, record in read_records(path):
-        if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
-            raise ValueError(f'{place}: expected an object with a string under "text"')
-        documents.append(record["text"])
-    return documents
+        return [Sample("the Python reference", text) for text in dict.fromkeys(topics.values())]
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return read_samples(path, prefer_text=True)
+    return [Sample(str(path), read_text(path))]
 
 
 def load_config(args: argparse.Namespace) -> Any:
@@ -60,19 +57,18 @@ def load_config(args: argparse.Namespace) -> Any:
     return AutoConfig.from_pretrained(args.model)
 
 
-def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[str]) -> Any:
+def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[Sample]) -> Any:
     if not args.from_scratch:
         return AutoTokenizer.from_pretrained(args.model)
-    learnt = ByteLevelBPETokenizer()
-    learnt.train_from_iterator(documents, min(config.vocab_size, 8192), show_progress=False, special_tokens=["<end>"])
+    learnt, texts = ByteLevelBPETokenizer(), [document.text for document in documents]
+    learnt.train_from_iterator(texts, min(config.vocab_size, 8192), show_progress=False, special_tokens=["<end>"])
     config.vocab_size = max(config.vocab_size, learnt.get_vocab_size())
     config.eos_token_id, config.bos_token_id, config.pad_token_id = 0, None, None
     return transformers.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, eos_token="<end>")
 
 
-def cut_into_rows(documents: list[str], tokenizer: Any, length: int) -> list[dict[str, list[int]]]:
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokens = [token for text in documents for token in tokenizer(text, verbose=False).input_ids + end]
+def cut_into_rows(documents: list[Sample], tokenizer: Any, length: int) -> list[dict[str, list[int]]]:
+    tokens = [token for document in documents for token in tokenize(document, tokenizer)]
     if len(tokens) < 2 * length or length < 2:
         raise ValueError(f"the data has {len(tokens)} tokens; --length must be from 2 to half of that, not {length}")
     rows = [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
@@ -151,13 +147,10 @@ def train_apart(args: argparse.Namespace, patched: bool) -> dict[str, float]:
 
 def main() -> None:
     args = parse_arguments()
-    try:
-        make_output_folder(args.output, args.model)
+    with training_run("finetune", args):
         results = {"liger_patch": (train_apart if args.compare else train)(args, True)}
         if args.compare:
             results["stock"] = train_apart(args, False)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"finetune: {error}") from None
     print(f"\n{'':<22}" + "".join(f"{arm:>14}" for arm in results))
     for name in results["liger_patch"]:
         digits = 0 if name == "tokens/s" else 3

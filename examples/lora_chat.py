@@ -3,79 +3,66 @@
 import argparse
 import random
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import jinja2
 import peft
 import torch
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive, read_records
+from examples.common import ON_GPU, positive, training_parser, training_run
+from examples.data import Chat, Sample, blaming, from_chat, read_samples, require_two, tokenize
 from liger_patch import AutoLigerModel, report
 
-Chat = list[dict[str, Any]]
 Row = dict[str, list[int]]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--data", type=Path, help='JSONL or JSON with "messages" fields; else the Python reference')
-    parser.add_argument("--output", type=Path, default=Path("output/adapter"), help="where the adapter goes")
-    parser.add_argument("--steps", type=positive, default=60 if ON_GPU else 20, help="optimizer steps")
-    parser.add_argument("--batch-size", type=positive, default=8 if ON_GPU else 2, help="sequences a step")
-    parser.add_argument("--length", type=positive, default=1024, help="tokens at which a chat is cut")
-    parser.add_argument("--learning-rate", type=float, default=3e-4, help="at its peak")
+def adapter_parser(description: str | None, data: str, output: str) -> argparse.ArgumentParser:
+    steps, batch_size = (60, 8) if ON_GPU else (20, 2)
+    parser = training_parser(description, data=data, output=output, steps=steps, batch_size=batch_size, length=1024)
     parser.add_argument("--rank", type=positive, default=16, help="of the adapters; alpha is twice this")
+    parser.add_argument("--pad-token", help="a token to pad with, for a tokenizer that names none")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    data = 'JSONL or JSON with "messages", "prompt" and "completion", or "text"; else the Python reference'
+    parser = adapter_parser(__doc__, data, "adapter")
+    parser.add_argument("--learning-rate", type=float, default=3e-4, help="at its peak")
     parser.add_argument("--dropout", type=float, default=0.0, help="on the adapters' inputs")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations, to save memory")
-    parser.add_argument("--pad-token", help="a token to pad with, for a tokenizer that names none")
     args = parser.parse_args()
     if not 0 <= args.dropout < 1:
         parser.error(f"argument --dropout: expected at least 0 and less than 1, got {args.dropout}")
     return args
 
 
-def python_chats() -> dict[str, Chat]:
+def python_chats() -> list[Sample]:
     """Chats of two exchanges, whose answers are paragraphs of the language reference."""
-    chats = {}
+    chats = []
     for text in dict.fromkeys(topics.values()):
         title, paragraphs = text.split("\n")[0], [" ".join(p.split()) for p in text.split("\n\n") if p[:1].isupper()]
         prose = [paragraph for paragraph in paragraphs if paragraph.endswith(".") and 80 < len(paragraph) < 400]
         for part, (first, second) in enumerate(zip(prose[:6:2], prose[1::2], strict=False), 1):
             turns = (f"Quote the Python reference on this: {title}", first, "Go on.", second)
-            chats[f"the Python reference, {title}, part {part}"] = [
-                {"role": role, "content": turn} for role, turn in zip(("user", "assistant") * 2, turns, strict=True)
-            ]
+            roles = ("user", "assistant") * 2
+            chat = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)]
+            chats.append(from_chat(f"the Python reference, {title}, part {part}", chat))
     return chats
 
 
-def read_chats(path: Path) -> dict[str, Chat]:
-    """By their place in the file."""
-    chats = {}
-    for place, record in read_records(path):
-        if not (isinstance(record, dict) and isinstance(chat := record.get("messages"), list)):
-            raise ValueError(f'{place}: expected an object with a list under "messages"')
-        for number, turn in enumerate(chat, 1):
-            if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))):
-                raise ValueError(f'{place}: message {number} needs a string under "role" and one under "content"')
-        roles = [turn["role"] for turn in chat]
-        if "assistant" not in roles or roles[0] == "assistant":
-            raise ValueError(f'{place}: the roles are {roles}; expected a prompt and then an "assistant" turn')
-        chats[place] = chat
-    if len(chats) < 2:
-        raise ValueError(f"{path}: found {len(chats)} chats; expected at least 2, as one is held out")
-    return chats
+def read_chats(path: Path) -> list[Sample]:
+    samples = [sample for sample in read_samples(path) if sample.chat or sample.text.strip()]
+    require_two(path, samples)
+    return samples
 
 
 def load_tokenizer(model: str, pad_token: str | None) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    if not tokenizer.chat_template:
-        raise ValueError(f"the tokenizer of {model} has no chat template; choose an instruction-tuned model")
     if (pad_token := pad_token or tokenizer.pad_token) is None:
         raise ValueError(f"the tokenizer of {model} has no pad token; pass --pad-token, such as its end-of-text token")
     if pad_token not in tokenizer.get_vocab():
@@ -101,41 +88,44 @@ def last_answer(chat: Chat, tokenizer: Any, specials: list[str]) -> tuple[str, i
     return text[: len(text) - len(tail) + closing], len(prompt)
 
 
-def label(chat: Chat, tokenizer: Any, specials: list[str]) -> list[Row]:
+def label(sample: Sample, tokenizer: Any, specials: list[str]) -> list[Row]:
     """Label each answer once, after the very text that would prompt it.
 
     That is one row, unless the template rewrites earlier turns, as Qwen3's drops their reasoning. An answer that does
-    not appear in the longer text as it was written gets a row of its own.
+    not appear in the longer text as it was written gets a row of its own. Plain text is labelled throughout.
     """
+    if not (chat := sample.chat):
+        tokens = tokenize(sample, tokenizer)
+        return [{"input_ids": tokens, "labels": tokens}]
+    if not tokenizer.chat_template:
+        raise ValueError(f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model")
     answers: dict[str, list[tuple[int, int]]] = {}  # from a row's text to its answers' ranges of characters
-    for count in range(len(chat), 0, -1):
+    for count in range(len(chat), sample.prompt_turns, -1):
         if chat[count - 1]["role"] == "assistant":
             text, start = last_answer(chat[:count], tokenizer, specials)
             answers.setdefault(next((t for t in answers if t.startswith(text)), text), []).append((start, len(text)))
     rows = []
     for text, ranges in answers.items():
-        tokens = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         labels = [
             token if any(start < right and left < end for start, end in ranges) else -100
-            for token, (left, right) in zip(tokens.input_ids, tokens.offset_mapping, strict=True)
+            for token, (left, right) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
         ]
-        rows.append({"input_ids": tokens.input_ids, "labels": labels})
+        rows.append({"input_ids": encoded.input_ids, "labels": labels})
     return rows
 
 
-def encode(chats: dict[str, Chat], tokenizer: Any, length: int) -> list[list[Row]]:
+def encode(chats: list[Sample], tokenizer: Any, length: int) -> list[list[Row]]:
     """Each chat's rows, cut at `length`."""
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     encoded, shortened = [], 0
-    for place, chat in chats.items():
-        try:
+    for chat in chats:
+        with blaming(chat.place):
             rows = label(chat, tokenizer, specials)
-        except (ValueError, jinja2.TemplateError) as error:
-            raise ValueError(f"{place}: {error}") from None
         shortened += any(len(row["labels"]) > length for row in rows)
         rows = [{key: row[key][:length] for key in row} for row in rows if set(row["labels"][1:length]) - {-100}]
         if not rows:
-            raise ValueError(f"{place}: no answer starts within --length {length}; raise it, or drop this chat")
+            raise ValueError(f"{chat.place}: no answer starts within --length {length}; raise it, or drop this chat")
         encoded.append(rows)
     if shortened:
         print(f"{shortened} of {len(chats)} chats lose their ends to --length {length}")
@@ -189,15 +179,15 @@ def train(args: argparse.Namespace) -> tuple[float, float]:
     return before, trainer.evaluate()["eval_loss"]
 
 
-def main() -> None:
-    args = parse_arguments()
-    try:
-        make_output_folder(args.output, args.model)
+def run(script: str, args: argparse.Namespace, train: Callable[[argparse.Namespace], tuple[float, float]]) -> None:
+    with training_run(script, args):
         before, after = train(args)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"lora_chat: {error}") from None
     print(f"\nheld-out loss before {before:.3f}\nheld-out loss after  {after:.3f}")
     print(f"\nSaved to {args.output}; stock PEFT loads it with PeftModel.from_pretrained.")
+
+
+def main() -> None:
+    run("lora_chat", parse_arguments(), train)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Train a LoRA adapter on preferences, in a DPO loop written out on liger_patch's token_logprobs."""
 
 import argparse
+import itertools
 import math
 import random
 import sys
@@ -15,26 +16,18 @@ from transformers import DataCollatorForSeq2Seq, set_seed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, make_output_folder, positive, read_records
-from examples.lora_chat import Row, encode, load_tokenizer
+from examples.common import ON_GPU
+from examples.data import Sample, from_pair, read_pairs, require_two
+from examples.lora_chat import Row, adapter_parser, encode, load_tokenizer, run
 from liger_patch import AutoLigerModel, ops
 
-ANSWERS = ("chosen", "rejected")
 Batch = dict[str, Tensor]  # each chosen answer, and in the next row its rejected one
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--data", type=Path, help='JSONL or JSON with "prompt", "chosen" and "rejected"; else sums')
-    parser.add_argument("--output", type=Path, default=Path("output/preference"), help="where the adapter goes")
-    parser.add_argument("--steps", type=positive, default=60 if ON_GPU else 20, help="optimizer steps")
-    parser.add_argument("--batch-size", type=positive, default=8 if ON_GPU else 2, help="pairs a step")
-    parser.add_argument("--length", type=positive, default=1024, help="tokens at which a prompt and answer are cut")
+    parser = adapter_parser(__doc__, 'JSONL or JSON with "prompt", "chosen" and "rejected"; else sums', "preference")
     parser.add_argument("--learning-rate", type=above_zero, default=1e-4, help="constant")
     parser.add_argument("--beta", type=above_zero, default=0.1, help="higher keeps the model nearer to the reference")
-    parser.add_argument("--rank", type=positive, default=16, help="of the adapters; alpha is twice this")
-    parser.add_argument("--pad-token", help="a token to pad with, for a tokenizer that names none")
     return parser.parse_args()
 
 
@@ -44,40 +37,18 @@ def above_zero(text: str) -> float:
     return float(text)
 
 
-def sums() -> dict[str, dict[str, str]]:
+def sums() -> list[tuple[Sample, Sample]]:
     """Both answers are right, and the terse one is preferred."""
-    return {
-        f"the sum of {a} and {b}": {
-            "prompt": f"What is {a} plus {b}?",
-            "chosen": f"{a + b}.",
-            "rejected": f"What a great question! The sum of {a} and {b} is {a + b}.",
-        }
-        for a in range(2, 20)
-        for b in range(2, 20)
-    }
-
-
-def read_pairs(path: Path) -> dict[str, dict[str, str]]:
-    """By their place in the file."""
-    pairs = dict(read_records(path))
-    for place, pair in pairs.items():
-        for key in ("prompt", *ANSWERS):
-            if not (isinstance(pair, dict) and isinstance(pair.get(key), str)):
-                raise ValueError(f'{place}: expected an object with a string under "{key}"')
-        if pair["chosen"] == pair["rejected"]:
-            raise ValueError(f'{place}: "chosen" and "rejected" are the same; expected a preference')
-    if len(pairs) < 2:
-        raise ValueError(f"{path}: found {len(pairs)} pairs; expected at least 2, as one is held out")
+    pairs = []
+    for a, b in itertools.product(range(2, 20), repeat=2):
+        terse, wordy = f"{a + b}.", f"What a great question! The sum of {a} and {b} is {a + b}."
+        record = {"prompt": f"What is {a} plus {b}?", "chosen": terse, "rejected": wordy}
+        pairs.append(from_pair(f"the sum of {a} and {b}", record))
     return pairs
 
 
-def encode_pairs(pairs: dict[str, dict[str, str]], tokenizer: Any, length: int) -> list[tuple[Row, Row]]:
-    chats = {
-        f"{place}, {key}": [{"role": "user", "content": pair["prompt"]}, {"role": "assistant", "content": pair[key]}]
-        for place, pair in pairs.items()
-        for key in ANSWERS
-    }
-    rows = [row for (row,) in encode(chats, tokenizer, length)]
+def encode_pairs(pairs: list[tuple[Sample, Sample]], tokenizer: Any, length: int) -> list[tuple[Row, Row]]:
+    rows = [row for (row,) in encode([answer for pair in pairs for answer in pair], tokenizer, length)]
     return list(zip(rows[::2], rows[1::2], strict=True))
 
 
@@ -104,6 +75,7 @@ def dpo_losses(model: Any, batch: Batch, beta: float) -> Tensor:
 def train(args: argparse.Namespace) -> tuple[float, float]:
     """The held-out loss before and after."""
     pairs = read_pairs(args.data) if args.data else sums()
+    require_two(args.data, pairs)
     tokenizer = load_tokenizer(args.model, args.pad_token)
     encoded, draw = encode_pairs(pairs, tokenizer, args.length), random.Random(0)
     draw.shuffle(encoded)
@@ -146,14 +118,7 @@ def train(args: argparse.Namespace) -> tuple[float, float]:
 
 
 def main() -> None:
-    args = parse_arguments()
-    try:
-        make_output_folder(args.output, args.model)
-        before, after = train(args)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"preference: {error}") from None
-    print(f"\nheld-out loss before {before:.3f}\nheld-out loss after  {after:.3f}")
-    print(f"\nSaved to {args.output}; stock PEFT loads it with PeftModel.from_pretrained.")
+    run("preference", parse_arguments(), train)
 
 
 if __name__ == "__main__":

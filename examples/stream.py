@@ -1,6 +1,5 @@
 """Print a model's answer as it is written. The call is transformers' own; only the loading differs."""
 
-import argparse
 import sys
 import time
 from pathlib import Path
@@ -10,21 +9,18 @@ from transformers import AutoTokenizer, TextStreamer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, positive
+from examples.common import ON_GPU, model_parser, positive, without_traceback
 from liger_patch import AutoLigerModel
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = model_parser(__doc__)
     parser.add_argument("prompts", nargs="*", default=["What makes a GPU fast?"], help="each is answered in turn")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--tokens", type=positive, default=200, help="the most that an answer may have")
     args = parser.parse_args()
-    try:
+    with without_traceback("stream"):
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         model = AutoLigerModel.from_pretrained(args.model, dtype="auto" if ON_GPU else torch.float32)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"stream: {error}") from None
     model.to("cuda" if ON_GPU else "cpu")
 
     for prompt in args.prompts:  # the first also compiles the kernels and captures the graph

@@ -8,8 +8,11 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from examples import lora_chat
+from examples import data, lora_chat
+from liger_patch import report
 from tests.hf.models import tiny
+from tests.support import ON_GPU
+from tests.test_example_data import saved
 
 PROMPT = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 TURNS = "{% for m in messages %}<s>{{ m.role + '\n' + m.content }}<end>\n{% endfor %}"
@@ -41,10 +44,17 @@ def tokenizer_with(template=CHATML, pad_token="<end>"):
     return PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, pad_token=pad_token, chat_template=template)
 
 
-def shown(turns, template, length=1024):
+def run(script, options, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", [script.__name__, *options.split()])
+    script.main()
+
+
+def shown(sample, template, length=1024):
     """Each row's text, with what is labelled in braces."""
     tokenizer, texts = tokenizer_with(template), []
-    for row in lora_chat.encode({"a.jsonl, line 7": turns}, tokenizer, length)[0]:
+    sample = sample if isinstance(sample, data.Sample) else data.from_chat("a.jsonl, line 7", sample)
+    for row in lora_chat.encode([sample], tokenizer, length)[0]:
         assert all(label in (token, -100) for token, label in zip(row["input_ids"], row["labels"], strict=True))
         texts.append("")
         for ignored, run in itertools.groupby(enumerate(row["input_ids"]), lambda p, row=row: row["labels"][p[0]] < 0):
@@ -91,29 +101,28 @@ def test_a_long_chat_is_cut_and_counted(capsys):
     assert text.endswith("bb}") and "1 of 1 chats" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("content", [f"\n{RECORD}\n\n{RECORD}", f" [\n{RECORD},\n\n {RECORD}\n]\n"])
-def test_jsonl_and_arrays_are_read_with_bom_crlf_and_blank_lines(content, tmp_path):
-    (tmp_path / "a.json").write_text(content, "utf-8-sig", newline="\r\n")
-    chats = lora_chat.read_chats(tmp_path / "a.json")
-    assert list(chats.values()) == [CHAT, CHAT] and [place.split("line ")[1][0] for place in chats] == ["2", "4"]
-
-
-@pytest.mark.parametrize("frame", ["{}\n{}", "[{},\n{}]"])
 @pytest.mark.parametrize(
-    "record",
-    ["{broken", "1", '{"text": "x"}']
-    + [json.dumps({"messages": turns}) for turns in ([], ["x"], chat("a"), chat("a", None), chat("a", "b")[1:])],
+    ("record", "template", "expected"),
+    [
+        ({"text": "All of it"}, None, "{All of it}"),
+        ({"prompt": "a", "completion": "b"}, BRACKETS, "<s>[INST]a[/INST]{b<end>}"),
+        ({"prompt": chat("a", "b", "c"), "completion": "d"}, BRACKETS, "<s>[INST]a[/INST]b<end>[INST]c[/INST]{d<end>}"),
+        (
+            {"prompt": "a", "completion": chat("a", "b", "c", "d")[1:]},
+            BRACKETS,
+            "<s>[INST]a[/INST]{b<end>}[INST]c[/INST]{d<end>}",
+        ),
+    ],
 )
-def test_a_bad_record_is_named_by_its_line(frame, record, tmp_path):
-    (tmp_path / "a.json").write_text(frame.format(RECORD, record))
-    with pytest.raises(ValueError, match=r"a\.json, line 2"):
-        lora_chat.read_chats(tmp_path / "a.json")
+def test_text_is_labelled_throughout_and_a_prompt_nowhere(record, template, expected, tmp_path):
+    sample, _ = lora_chat.read_chats(saved(tmp_path, {"text": " "}, record, record))
+    assert shown(sample, template) == [expected]
 
 
 @pytest.mark.parametrize(
     ("tokenizer", "options", "complaint"),
     [
-        ({}, "--data missing.jsonl", "No such file.*missing.jsonl"),
+        ({}, "--data a.jsonl", "a.jsonl: found 1 to train on"),
         ({"template": None}, "", "no chat template"),
         ({"pad_token": None}, "", "no pad token"),
         ({"pad_token": None}, "--pad-token <unheard>", "not a token"),
@@ -122,27 +131,30 @@ def test_a_bad_record_is_named_by_its_line(frame, record, tmp_path):
 )
 def test_bad_input_stops_the_run_before_the_model_loads(tokenizer, options, complaint, tmp_path, monkeypatch):
     tokenizer_with(**tokenizer).save_pretrained(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lora_chat", "--model", "model", *options.split()])
+    saved(tmp_path, {"messages": CHAT})
     with pytest.raises(SystemExit, match=complaint):
-        lora_chat.main()
+        run(lora_chat, f"--model model {options}", tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("options", ["", "--checkpointing --dropout 0.1"])
-def test_it_learns_and_saves_what_stock_peft_loads(options, tmp_path, monkeypatch, capsys):
+def test_it_learns_and_saves_what_stock_peft_loads(options, tmp_path, monkeypatch, capsys, backend):
+    def report_and_leave_the_interpreter(model):  # tests/hf/test_lora.py holds the kernels to the references
+        text = str(report(model))
+        backend("triton" if ON_GPU else "torch")
+        return text
+
+    monkeypatch.setattr(lora_chat, "report", report_and_leave_the_interpreter)
     tokenizer = tokenizer_with()
     for part in (tokenizer, tiny(vocab_size=len(tokenizer), num_hidden_layers=1)):
         part.save_pretrained(tmp_path / "model")
     chats = [chat("Say yes" + "!" * count, "yes") for count in range(5)]
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": turns}) for turns in chats))
+    path = saved(tmp_path, *({"messages": turns} for turns in chats))
     options += " --model model --data a.jsonl --output out --steps 4 --batch-size 2 --rank 4 --learning-rate 0.02"
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lora_chat", *options.split()])
-    lora_chat.main()
+    run(lora_chat, options, tmp_path, monkeypatch)
     printed = capsys.readouterr().out
     before, after = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("held-out loss"))
     assert after < before - 0.5 and "lora         triton" in printed
     stock = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), "out")
-    rows = [rows[0] for rows in lora_chat.encode(dict(enumerate(chats)), tokenizer, 99)]
+    rows = [rows[0] for rows in lora_chat.encode(lora_chat.read_chats(path), tokenizer, 99)]
     losses = [stock(**{key: torch.tensor([row[key]]) for key in row}).loss.item() for row in rows]
     assert min(abs(loss - after) for loss in losses) < 0.05  # one of them was the held-out chat

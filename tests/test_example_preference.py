@@ -1,7 +1,5 @@
 import copy
-import json
 import math
-import sys
 
 import peft
 import pytest
@@ -9,17 +7,19 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from examples import preference
+from examples import data, preference
 from liger_patch import patch
 from tests.hf.models import assert_same, gradients, tiny, with_lora
 from tests.support import DEVICE, ON_GPU
-from tests.test_example_lora_chat import tokenizer_with
+from tests.test_example_data import saved
+from tests.test_example_lora_chat import chat, run, tokenizer_with
 
 PAIRS = [{"prompt": "Say yes" + "!" * count, "chosen": "yes", "rejected": "Thanks, no"} for count in range(5)]
 
 
 def batch_of(pairs, tokenizer):
-    return preference.collate(preference.encode_pairs(dict(enumerate(pairs)), tokenizer, 99), tokenizer, DEVICE)
+    pairs = [data.from_pair("here", pair) for pair in pairs]
+    return preference.collate(preference.encode_pairs(pairs, tokenizer, 99), tokenizer, DEVICE)
 
 
 def stock_loss(model, batch, beta):
@@ -35,7 +35,8 @@ def stock_loss(model, batch, beta):
 
 def test_a_batch_labels_each_chosen_answer_and_then_its_rejected_one():
     tokenizer = tokenizer_with()
-    labelled = [tokenizer.decode(row[row >= 0]) for row in batch_of(PAIRS[:2], tokenizer)["labels"]]
+    pairs = [PAIRS[0], {"prompt": chat("a", "b", "c"), "chosen": chat("c", "yes")[1:], "rejected": "Thanks, no"}]
+    labelled = [tokenizer.decode(row[row >= 0]) for row in batch_of(pairs, tokenizer)["labels"]]
     assert labelled == ["yes<end>", "Thanks, no<end>"] * 2
 
 
@@ -55,11 +56,9 @@ def test_it_learns_and_saves_what_stock_peft_loads(tmp_path, monkeypatch, capsys
     tokenizer = tokenizer_with()
     for part in (tokenizer, tiny(vocab_size=len(tokenizer), num_hidden_layers=1)):
         part.save_pretrained(tmp_path / "model")
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
+    saved(tmp_path, *PAIRS)
     options = "--model model --data a.jsonl --output out --steps 3 --batch-size 1 --rank 4 --learning-rate 0.02"
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["preference", *options.split()])
-    preference.main()
+    run(preference, options, tmp_path, monkeypatch)
     printed = capsys.readouterr().out.splitlines()
     before, after = (float(line.split()[-1]) for line in printed if line.startswith("held-out loss"))
     assert abs(before - math.log(2)) < 0.02 and after < 0.5
@@ -69,23 +68,11 @@ def test_it_learns_and_saves_what_stock_peft_loads(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize(
-    ("record", "complaint"),
-    [
-        ("1", 'line 2: .* under "prompt"'),
-        (json.dumps(PAIRS[0] | {"rejected": ["no"]}), 'line 2: .* under "rejected"'),
-        (json.dumps(PAIRS[0] | {"rejected": "yes"}), "line 2: .* are the same"),
-        ("", "found 1 pairs"),
-    ],
+    ("options", "complaint"),
+    [("--length 2", "the sum of 2 and 2, chosen: no answer starts within --length 2"), ("--data a.jsonl", "found 1 ")],
 )
-def test_a_bad_record_is_named_by_its_line(record, complaint, tmp_path):
-    (tmp_path / "a.jsonl").write_text(f"{json.dumps(PAIRS[0])}\n{record}")
-    with pytest.raises(ValueError, match=complaint):
-        preference.read_pairs(tmp_path / "a.jsonl")
-
-
-def test_without_data_it_takes_the_sums_and_names_one_that_is_too_long(tmp_path, monkeypatch):
+def test_too_short_a_length_or_too_few_pairs_stop_the_run(options, complaint, tmp_path, monkeypatch):
     tokenizer_with().save_pretrained(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["preference", "--model", "model", "--length", "2"])
-    with pytest.raises(SystemExit, match="the sum of 2 and 2, chosen: no answer starts within --length 2"):
-        preference.main()
+    saved(tmp_path, PAIRS[0])
+    with pytest.raises(SystemExit, match=complaint):
+        run(preference, f"--model model {options}", tmp_path, monkeypatch)
