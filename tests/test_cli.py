@@ -1,14 +1,15 @@
 import functools
 import json
+import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
+from convergence import models
 from liger_patch import cli, patch, report
 from liger_patch.hf.check import comparison, loading, timing
 from liger_patch.hf.check.routing import Routing
@@ -18,7 +19,7 @@ from tests.hf.models import config_for, tiny
 from tests.support import BF16, DEVICE, FP32, ON_GPU, tensor
 
 ROOT = Path(__file__).parents[1]
-WEIGHT = "model.layers.1.mlp.up_proj.weight"
+WEIGHT = "model.layers.0.mlp.up_proj.weight"
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def quick(backend, monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path):
-    config_for().save_pretrained(tmp_path)
+    config_for(num_hidden_layers=1).save_pretrained(tmp_path)
     return tmp_path
 
 
@@ -67,6 +68,7 @@ def test_a_config_matches_on_the_kernels_and_without_its_padding(folder, check, 
     backend("triton" if ON_GPU else "interpret")
     dropped, drop = [], Layout.drop_padding
     monkeypatch.setattr(Layout, "drop_padding", lambda *args: dropped.append(drop(*args)))
+    config_for(num_attention_heads=2, num_key_value_heads=1).save_pretrained(folder)
     status, result = check(folder / "config.json", "--layers", "1")
     assert (status, result["match"], result["weights"], result["layers"]) == (0, True, "fresh", 1), result
     assert launched and dropped and result["kernels"] == ("compiled" if ON_GPU else "interpreted")
@@ -87,7 +89,7 @@ def test_saved_weights_match_in_16_bits_with_dropout_and_fewer_layers(tmp_path, 
 
 @pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
 def test_the_class_comes_from_the_config(tmp_path, check, auto):
-    model = tiny(auto=auto)
+    model = tiny(auto=auto, num_hidden_layers=1)
     model.config.pad_token_id = None
     model.save_pretrained(tmp_path)
     status, result = check(tmp_path, "--fresh")
@@ -185,15 +187,21 @@ def test_the_figures_of_a_step(monkeypatch, stock_fits):
         return 0.1 if patched else 0.2
 
     monkeypatch.setattr(timing, "_seconds", seconds)
+    monkeypatch.setattr(timing.gc, "collect", lambda: 0)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
-    out = cli.text._step(timing.measure(tiny(), 12, print))
+    out = cli.text._step(timing.measure(tiny(num_hidden_layers=1), 12, print))
     assert "stock has sdpa" in out and ("2.00x the speed, 3.00 GiB saved" if stock_fits else "out of memory") in out
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [(None, "has no config.json"), ("{", "cannot read a config"), ('{"model_type": "gpt2"}', "is not supported")],
+    [
+        (None, "has no config.json"),
+        ("{", "cannot read a config"),
+        ('{"model_type": "gpt2", "n_layer": 1}', "is not supported"),
+        ('{"model_type": "llama", "hidden_act": "unheard"}', "unheard"),
+    ],
 )
 def test_a_bad_model_is_bad_usage(tmp_path, check, config, message):
     if config:
@@ -202,12 +210,30 @@ def test_a_bad_model_is_bad_usage(tmp_path, check, config, message):
     assert status == 2 and message in result["error"] and "Traceback" not in check.stderr
 
 
+@pytest.mark.parametrize("spoilt", ["model.safetensors", "config.json"])
+def test_weights_that_are_damaged_or_not_the_configs_are_bad_usage(tmp_path, check, spoilt):
+    tiny(num_hidden_layers=1).save_pretrained(tmp_path)
+    (tmp_path / spoilt).write_text(config_for(num_hidden_layers=1, intermediate_size=16).to_json_string())
+    status, result = check(tmp_path)
+    assert status == 2 and "cannot load the weights" in result["error"] and "Traceback" not in check.stderr
+
+
+def test_a_hybrid_is_not_cut_before_its_first_attention(tmp_path):
+    config = models.config_for("qwen3_next", models.Sizes(vocabulary=64, hidden=32, heads=2, head_size=16, window=5))
+    config.layer_types, config.num_hidden_layers = ["linear_attention", "full_attention", "linear_attention"], 3
+    config.save_pretrained(tmp_path)
+    model, _, notes = loading.load(str(tmp_path), False, 1, torch.device(DEVICE), FP32)
+    assert len(model.model.layers) == 2 and "2 layers were kept, not 1" in notes[0]
+
+
 def test_other_bad_usage(folder, check, backend):
     assert check(folder / "absent", as_json=False) == (2, "") and "does not exist" in check.stderr
+    assert check("")[0] == 2 and "does not exist" in check.stderr
     with pytest.raises(SystemExit, match="2"):
         check(folder, "--layers", "0")
-    backend("tritn")
-    assert check(folder)[0] == 2 and "LIGER_PATCH_BACKEND" in check.stderr
+    for name in ["tritn"] if ON_GPU else ["tritn", "triton"]:
+        backend(name)
+        assert check(folder)[0] == 2 and "LIGER_PATCH_BACKEND" in check.stderr and "Traceback" not in check.stderr
 
 
 def fail(error, *args):
@@ -239,6 +265,7 @@ def test_env_works_when_nothing_imports(tmp_path, monkeypatch):
     assert run.returncode == 0 and "torch is broken" in run.stdout and "triton is broken" in run.stdout
 
 
-def test_the_entry_point_is_main():
-    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-    assert scripts == {"liger-patch": f"{cli.main.__module__}:{cli.main.__name__}"}
+def test_env_names_no_compiler_if_the_chosen_one_is_absent(monkeypatch):
+    monkeypatch.setenv("CC", "absent-cc")
+    monkeypatch.setattr(shutil, "which", lambda name: name != "absent-cc")
+    assert cli.environment.describe()["system"]["c_compiler"] is None

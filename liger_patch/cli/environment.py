@@ -22,11 +22,7 @@ MODULES = ("torch", "triton", "transformers", "liger_patch.ops", "liger_patch.hf
 
 def describe() -> dict[str, dict[str, Any]]:
     return {
-        "system": {
-            "python": platform.python_version(),
-            "platform": platform.platform(),
-            "c_compiler": next(filter(shutil.which, (os.environ.get("CC", "gcc"), "clang")), None),  # Triton needs one
-        },
+        "system": {"python": platform.python_version(), "platform": platform.platform(), "c_compiler": _c_compiler()},
         "packages": {name: _answer(_version, name) for name in PACKAGES},
         "imports": {name: _answer(_imports, name) for name in MODULES},
         "gpu": {"runtime": _answer(_runtime), "devices": _answer(_devices), "test_kernel": _answer(_test_kernel)},
@@ -39,6 +35,11 @@ def _answer(probe: Callable[..., str | None], *args: str) -> str | None:
         return probe(*args)
     except Exception as error:
         return f"failed with {type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _c_compiler() -> str | None:
+    """Triton needs one, and looks no further than `CC` if that is set."""
+    return next(filter(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]), None)
 
 
 def _version(package: str) -> str | None:

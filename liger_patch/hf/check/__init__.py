@@ -18,31 +18,29 @@ def run(
     source: str, fresh: bool, layers: int | None, length: int | None, dtype: str | None, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     """What the command prints, as plain values."""
-    try:
-        registry.backend()
-    except ValueError as error:
-        raise BadInput(str(error)) from error
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     dtype, length = dtype or ("bfloat16" if on_gpu else "float32"), length or (512 if on_gpu else 64)
+    precision = getattr(torch, dtype)
+    _refuse_bad_backend(device, precision)
     try:
         progress(f"loading {source}")
-        model, fresh, notes = loading.load(source, fresh, layers, device, getattr(torch, dtype))
+        model, fresh, notes = loading.load(source, fresh, layers, device, precision)
         progress("patching")
         parts = report(patch(model))
         unpatch(model)
-        comparisons = comparison.compare(model, length, getattr(torch, dtype), notes, progress)
+        comparisons = comparison.compare(model, length, precision, notes, progress)
         step = timing.measure(model, length, progress) if on_gpu else None
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
+        fewer = f"Keep fewer layers, as with --layers {(layers or 8) // 2}, or lower" if layers != 1 else "Lower"
         raise Unfinished(
             "out of memory. The check keeps the weights in float32 on the device, and their gradients on the host: "
-            f"4 bytes a parameter on each. Keep fewer layers, as with --layers {max((layers or 8) // 2, 1)}, "
-            f"or lower --length from {length}"
+            f"4 bytes a parameter on each. {fewer} --length from {length}"
         ) from error
-    on_triton = any(entry.modules and entry.implementation == "triton" for entry in parts.entries)
-    if not any(entry.modules for entry in parts.entries):
+    running = {entry.implementation for entry in parts.entries if entry.modules}
+    if not running:
         notes.append("every part was left alone, so stock was compared with itself")
     return {
         "model": source,
@@ -53,7 +51,7 @@ def run(
         "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
         "dtype": dtype,
         "length": length,
-        "kernels": "none" if not on_triton else "compiled" if on_gpu else "interpreted",
+        "kernels": "none" if "triton" not in running else "compiled" if on_gpu else "interpreted",
         "report": str(parts),
         "parts": [dataclasses.asdict(entry) for entry in parts.entries],
         "comparisons": comparisons,
@@ -61,3 +59,12 @@ def run(
         "notes": notes,
         "match": all(each["match"] for each in comparisons),
     }
+
+
+def _refuse_bad_backend(device: torch.device, dtype: torch.dtype) -> None:
+    try:
+        choice = registry.explain("rms_norm", device, dtype)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    if choice.name is None:
+        raise BadInput(f"the model would run on {choice}; unset LIGER_PATCH_BACKEND")

@@ -44,7 +44,8 @@ def compare(
 def _on_batch(
     work: Workload, dtype: torch.dtype, notes: list[str], progress: Callable[[str], None]
 ) -> list[dict[str, Any]]:
-    def judge(name: str, control_is: str, disturbed: contextlib.AbstractContextManager[None]) -> dict[str, Any]:
+    def judge(precision: torch.dtype) -> dict[str, Any]:
+        name, nudged = str(precision).removeprefix("torch."), precision == torch.float32
         progress(f"patched, {name}")
         patch(work.model)
         try:
@@ -56,8 +57,8 @@ def _on_batch(
         pinned = routing.replayed == len(reference.choices)
         if not pinned:
             notes.append(f"in {name}, not every choice of experts could be held to stock's, so rounding may flip some")
-        progress(f"control: {control_is}")
-        with disturbed:
+        progress(f"control: stock, {name}" + ", nudged" * nudged)
+        with _nudged(work.model) if nudged else contextlib.nullcontext():
             control = reference.errors(reference.routing() if pinned else Routing(work.real))
         if not control.finite():
             raise Unfinished(f"the stock model's loss or gradients are not finite in {name}; try another --dtype")
@@ -66,11 +67,8 @@ def _on_batch(
     with _in_float32(work.model):
         progress("reference: stock, float32")
         reference = _Reference(work)
-        found = [judge("float32", "stock, float32, nudged", _nudged(work.model))]
-    if dtype != torch.float32:
-        name = str(dtype).removeprefix("torch.")
-        found.append(judge(name, f"stock, {name}", contextlib.nullcontext()))
-    return found
+        found = [judge(torch.float32)]
+    return found if dtype == torch.float32 else [*found, judge(dtype)]
 
 
 class _Reference:

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from liger_patch.hf import report
-from liger_patch.hf.check.errors import BadInput
+from liger_patch.hf.check.errors import BadInput, is_out_of_memory
 
 # The end of a class's name -> the Auto table that has its kind.
 _TABLES = {
@@ -33,27 +33,31 @@ def load(
     if isinstance(config.get_text_config(), cls.config_class):
         config = config.get_text_config()
     text = config.get_text_config()
+    notes = []
+    if layers and layers < (least := _through_first_attention(text)):
+        notes.append(f"{least} layers were kept, not {layers}, so that one of them has attention")
+        layers = least
     cut = layers is not None and layers < getattr(text, "num_hidden_layers", 0)
     if layers and cut:
         _keep_first(text, layers)
     settings = {"dtype": dtype, "attn_implementation": "eager"}
-    try:
-        with torch.device("meta"):  # so that an unsupported model is refused before its weights are downloaded
-            report(cls._from_config(config, **settings))
-    except ValueError as error:
-        raise BadInput(str(error)) from error
+    _refuse_unsupported(cls, config, settings)
     if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
         config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
     torch.manual_seed(0)
     if fresh:
-        return _fresh(cls, config, device, settings).train(), True, []
-    model, notes = _pretrained(cls, source, config, cut, settings)
-    return model.to(device).train(), False, notes
+        model = _fresh(cls, config, device, settings)
+    else:
+        model, made_up = _pretrained(cls, source, config, cut, settings)
+        if made_up:
+            notes.append(f"{len(made_up)} weights, such as {made_up[0]}, are not the checkpoint's")
+    return model.to(device).train(), fresh, notes
 
 
 def _read_config(source: str) -> Any:
     path = Path(source)
-    if not path.exists() and (path.is_absolute() or source.startswith(".") or path.suffix == ".json" or not source):
+    can_be_on_the_hub = not (path.is_absolute() or source.startswith(".") or path.suffix == ".json")
+    if not source or not (can_be_on_the_hub or path.exists()):
         raise BadInput(f"{source!r} does not exist; expected a hub name, a folder or a config.json")
     if path.is_dir() and not (path / "config.json").exists():
         hint = "; for an adapter, check its base model" if (path / "adapter_config.json").exists() else ""
@@ -78,6 +82,25 @@ def _model_class(config: Any) -> Any:
     raise BadInput(f"transformers has no language model for the model type {config.model_type!r}")
 
 
+def _refuse_unsupported(cls: Any, config: Any, settings: dict[str, Any]) -> None:
+    """On a model without storage, so that no weights are downloaded in vain."""
+    try:
+        with torch.device("meta"):
+            model = cls._from_config(config, **settings)
+    except Exception as error:  # a bad field fails wherever it is first used
+        raise BadInput(f"transformers cannot build this {cls.__name__}: {type(error).__name__}: {error}") from error
+    try:
+        report(model)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+
+
+def _through_first_attention(config: Any) -> int:
+    """A hybrid cannot run with a cache if its recurrent layers are all that it has, and then nothing is patched."""
+    kinds = getattr(config, "layer_types", None) or []
+    return next((count for count, kind in enumerate(kinds, 1) if kind != "linear_attention"), 1)
+
+
 def _keep_first(config: Any, layers: int) -> None:
     total = config.num_hidden_layers
     for name, value in list(vars(config).items()):
@@ -95,10 +118,11 @@ def _fresh(cls: Any, config: Any, device: torch.device, settings: dict[str, Any]
     for parameter in model.parameters():
         if parameter.dim() == 1 and parameter.is_floating_point():
             parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.to(device)
+    return model
 
 
 def _pretrained(cls: Any, source: str, config: Any, cut: bool, settings: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that had to be drawn afresh."""
     verbosity = transformers.logging.get_verbosity()
     if cut:  # it would list every weight of the layers that were cut
         transformers.logging.set_verbosity_error()
@@ -107,9 +131,10 @@ def _pretrained(cls: Any, source: str, config: Any, cut: bool, settings: dict[st
         model, info = cls.from_pretrained(
             source, config=config, use_kernels=False, ignore_mismatched_sizes=cut, output_loading_info=True, **settings
         )
-    except OSError as error:
+    except Exception as error:  # the hub, safetensors and a shape that is not the config's have their own kinds
+        if is_out_of_memory(error):
+            raise
         raise BadInput(f"cannot load the weights of {source!r}: {error}; --fresh needs none") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-    made_up = sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
-    return model, [f"{len(made_up)} weights, such as {made_up[0]}, are not the checkpoint's"] if made_up else []
+    return model, sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
