@@ -47,12 +47,13 @@ __all__ = [
     "unpatch",
 ]
 
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name, such as a misspelt one-liner
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `liger_patch.ops` does not bring transformers with it.
-    if name in __all__:
-        return getattr(importlib.import_module("liger_patch.hf"), name)
-    raise AttributeError(f"module 'liger_patch' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Imported on first use, so that `liger_patch.ops` does not bring transformers with it.
+        if name in __all__:
+            return getattr(importlib.import_module("liger_patch.hf"), name)
+        raise AttributeError(f"module 'liger_patch' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
