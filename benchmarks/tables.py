@@ -64,6 +64,8 @@ def generation_table(results: Results) -> str:
 
 
 def families_table() -> str:
+    reasons = list(dict.fromkeys(why for each in FAMILIES.values() for why in (each.layer, each.shape) if why))
+
     def row(family: Any) -> list[str]:
         extras = {"experts": "Experts", "delta layers": "GatedDeltaNet", "images": "ForConditionalGeneration"}
         has = [
@@ -71,10 +73,12 @@ def families_table() -> str:
             for name, cls in extras.items()
             if family.cls(cls) and not (name == "images" and family.model_type.endswith("_text"))
         ]
-        verdicts = [f"no: {reason}" if reason else "yes" for reason in (family.layer, family.shape)]
+        verdicts = [f"no ({reasons.index(why) + 1})" if why else "yes" for why in (family.layer, family.shape)]
         return [f"`{family.model_type}`", ", ".join(has), *verdicts, "no" if family.layer or family.shape else "yes"]
 
-    return table(["Family", "May have", "Fused layer", "Padding-free", "Graphs"], map(row, FAMILIES.values()))
+    key = "\n".join(f"{number}. {why[0].upper()}{why[1:]}." for number, why in enumerate(reasons, 1))
+    header = ["Family", "May have", "Fused layer", "Padding-free", "Graphs"]
+    return f"{table(header, map(row, FAMILIES.values()))}\n\n{key}"
 
 
 def kernels_table(results: dict[str, Any], bound: str) -> str:

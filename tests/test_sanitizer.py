@@ -18,10 +18,20 @@ from tests.support import ON_GPU
 needs_it = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
 
 
+def our_kernels():
+    """The Triton functions that no other one calls."""
+    functions = [each for each in gc.get_objects() if type(each) is triton.JITFunction]
+    ours = {each.__name__: each.src for each in functions if each.fn.__module__.startswith("liger_patch.")}
+    return ours.keys() - {name for source in ours.values() for name in re.findall(r"(?<!def )\b(\w+)\(", source)}
+
+
 @pytest.fixture
 def sanitize(pytestconfig):
     def run(tool, group):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "20"]
+        command += ["--report-api-errors", "no"]  # torch probes the driver with calls that may fail
+        if tool == "racecheck":  # which is slow, so it passes over torch's C++ kernels and cuBLAS's
+            command += ["--kernel-name-exclude", "kns=_Z", "--kernel-name-exclude", "kns=nvjet"]
         # Otherwise a stray access would land inside one of torch's large blocks, and pass for a good one.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         command += [sys.executable, "-m", every_kernel.__name__, group.__name__]
@@ -49,12 +59,9 @@ def test_it_finds_a_planted_fault(sanitize):
 
 @pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
 def test_its_calls_reach_every_kernel(monkeypatch):
-    functions = [each for each in gc.get_objects() if type(each) is triton.JITFunction]
-    ours = {each.__name__: each.src for each in functions if each.fn.__module__.startswith("liger_patch.")}
-    called = {name for source in ours.values() for name in re.findall(r"(?<!def )\b(\w+)\(", source)}
     launched = set()
     monkeypatch.setattr(launcher, "_run", lambda kernel, *_, **__: launched.add(kernel.__name__))
     with targets.pretending("sm_90"):
         for group in every_kernel.GROUPS:
             group()
-    assert launched >= ours.keys() - called and len(launched) > 30
+    assert launched == our_kernels() and len(launched) > 30

@@ -114,17 +114,21 @@ def read(layer: Any) -> tuple[list[Any], Settings] | str:
     )
 
 
+def read_for(layer: Any, x: Tensor) -> tuple[list[Any], Settings] | str:
+    """`read`, unless the kernels cannot take what it finds together with the input `x`."""
+    found = read(layer)
+    return found if isinstance(found, str) else fused.misfit(x, autocast_dtype(x), *found) or found
+
+
 def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> Call | None:
     if not _is_plain_call(layer, x, keywords):
         return None
     dtype = autocast_dtype(x)
     if not (fused.on_kernels(x.device, dtype) or registry.wants_references()):
         return None
-    found = read(layer)
-    if reason := found if isinstance(found, str) else fused.misfit(x, dtype, *found):
-        warn_once(f"a layer runs op by op, as {reason}")
+    if isinstance(found := read_for(layer, x), str):
+        warn_once(f"a layer runs op by op, as {found}")
         return None
-    assert not isinstance(found, str)
     mask, (cos, sin) = keywords["attention_mask"], keywords["position_embeddings"]
     if not layer._modules["self_attn"].__dict__.get("use_rope", True):  # every fourth of SmolLM3's
         cos, sin = torch.ones_like(cos), torch.zeros_like(sin)

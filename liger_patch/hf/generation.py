@@ -12,14 +12,14 @@ from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrained
 from liger_patch.hf import decoder_layer, kept, masks, rotary, survey, token_loop
 from liger_patch.hf.attachment import runs_ours
 from liger_patch.hf.attention import dropout_of
+from liger_patch.hf.changes import Witness
 from liger_patch.hf.inspection import is_bare, is_hooked, linear_obstacle, reaches_class_forward
 from liger_patch.hf.layout import Layout
 from liger_patch.hf.padding_free import is_known
 from liger_patch.hf.stepper import Stepper, around_the_layers
 from liger_patch.log import warn_once
 from liger_patch.ops import _capture
-from liger_patch.ops._decoder_layer import misfit, on_kernels
-from liger_patch.ops._dispatch import autocast_dtype
+from liger_patch.ops._decoder_layer import on_kernels
 
 _INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
 # Our loop calls none of these, so it serves only a model that has not changed them.
@@ -67,9 +67,8 @@ def obstacle(model: Any) -> str | None:
             return "a layer's layer_idx is not its place"
         if not decoder_layer.is_unwatched(layer):
             return "a layer is hooked, compiled or not patched"
-        found = decoder_layer.read(layer)
-        if reason := found if isinstance(found, str) else misfit(x, autocast_dtype(x), *found):
-            return f"in a layer, {reason}"
+        if isinstance(found := decoder_layer.read_for(layer, x), str):
+            return f"in a layer, {found}"
         if layer.training and dropout_of(layer.self_attn):
             return "attention has dropout"
     return None
@@ -132,20 +131,13 @@ def _may_change_the_model(callback: Any) -> bool:
 
 def _watchful_step(model: Any, stepper: Stepper, graphed: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """The caller's code runs between the steps, and may switch an adapter or add a hook, which no graph would see."""
-
-    def state() -> Any:
-        found = [decoder_layer.is_unwatched(each) and decoder_layer.read(each) for each in model.base_model.layers]
-        layers = [(list(map(id, each[0])), each[1]) if isinstance(each, tuple) else each for each in found]
-        outer = (model, model.lm_head, model.base_model, *(each for _, each in around_the_layers(model.base_model)))
-        return layers, [(each, is_bare(each)) for each in outer]
-
-    first = state()
+    witness = Witness(model)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        same = state() == first
-        if not same and (reason := obstacle(model)):
+        changed = witness.saw_a_change()
+        if changed and (reason := obstacle(model)):
             raise RuntimeError(f"the model changed during generate(), and {reason}; patch with fast_generate=False")
-        return stepper.step(model, tokens, graphed and same)
+        return stepper.step(model, tokens, graphed and not changed)
 
     return step
 

@@ -1,28 +1,20 @@
-"""The language-model head and its loss."""
+"""The causal language model: its own `forward`, with a lazy head, our loss, and what its decoder needs to know."""
 
 import functools
 import inspect
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
-from transformers.loss import loss_utils
 
-from liger_patch import ops
-from liger_patch.hf import decoder, generation, keyless, masks, padding_free, sharding, survey
+from liger_patch.hf import decoder, generation, keyless, loss, masks, padding_free, sharding, survey
 from liger_patch.hf.attachment import is_attached, twin_of
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.inspection import has_only_plumbing, is_bare, linear_obstacle
 from liger_patch.hf.layout import Layout
-from liger_patch.hf.lazy_logits import LazyLogits, Steps, defer, mark_as_fused
-from liger_patch.hf.provenance import is_foreign
+from liger_patch.hf.lazy_logits import defer
 from liger_patch.log import warn_once
-from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
-
-_STOCK_LOSS = None if is_foreign(loss_utils.ForCausalLMLoss) else loss_utils.ForCausalLMLoss
 
 
 def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
@@ -56,12 +48,6 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
     return {"forward": forward, "create_masks_for_generate": create_masks_for_generate} | generation.members(stock)
 
 
-def loss_obstacle(model: Any) -> str | None:
-    if model.loss_function is not _STOCK_LOSS:
-        return "the model has a loss_function of its own"
-    return "transformers' cross-entropy has been replaced" if is_foreign(loss_utils.fixed_cross_entropy) else None
-
-
 def head_obstacle(model: Any) -> str | None:
     if (owner := owner_of_head(model)) is not model and not is_bare(owner):
         return "language_model is hooked"
@@ -75,7 +61,7 @@ def owner_of_head(model: Any) -> Any:
 
 def _with_our_loss(model: Any, loss_op: str) -> Any:
     """A twin of `model` with our head and loss."""
-    if reason := loss_obstacle(model):
+    if reason := loss.obstacle(model):
         warn_once(f"loss is left alone: {reason}")
         return model
     changes: dict[str, Any] = {}
@@ -87,41 +73,7 @@ def _with_our_loss(model: Any, loss_op: str) -> Any:
             lazily = sharding.defer_gathered if sharding.is_managed(owner.lm_head) else defer
             changes = {"lm_head": functools.partial(lazily, owner.lm_head)}
             changes = changes if owner is model else {"language_model": twin_of(owner, **changes)}
-    return twin_of(model, _loss_function=_loss, **changes)
-
-
-def _loss(
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **rest: Any,
-) -> Tensor:
-    """transformers' causal language-model loss."""
-    surveyed = rest.get(survey.KEYWORD)
-    targets = surveyed.given["targets"] if surveyed else _targets(labels, shift_labels, ignore_index)
-    targets = targets.flatten().to(logits.device)
-    settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
-    if isinstance(logits, LazyLogits):
-        pending = logits.pending
-        pending.final = True
-        if pending.values is None and (understood := _divisor_and_softcap(pending.steps)):
-            (divisor, softcap), hidden, bias = understood, pending.hidden.flatten(0, -2), pending.bias
-            if divisor != 1:
-                hidden, bias = hidden / divisor, None if bias is None else bias / divisor
-            settings |= {"bias": bias, "softcap": softcap}
-            rows = _labelled_rows(surveyed, pending.weight)
-            op = ops.linear_cross_entropy if rows is None else functools.partial(linear_cross_entropy_of_rows, rows)
-            return mark_as_fused(op(hidden, pending.weight, targets, **settings).float())
-        logits = logits.clone()
-    return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
-
-
-def _targets(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
-    """The token that each position is to predict."""
-    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+    return twin_of(model, _loss_function=loss.causal_lm_loss, **changes)
 
 
 def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
@@ -129,12 +81,12 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     labels, mask, ignore_index = call["labels"], call.get("attention_mask"), call.get("ignore_index", -100)
     if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
         return {}
-    targets = _targets(labels, call.get("shift_labels"), ignore_index)
+    targets = loss.targets_of(labels, call.get("shift_labels"), ignore_index)
     surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
     if mask is not None:
         surveyed.needs_padding = _reader_of_padding(model, call)
     # Another loss may take no such keyword, and may read other positions.
-    keywords: dict[str, Any] = {} if loss_obstacle(model) else {survey.KEYWORD: surveyed}
+    keywords: dict[str, Any] = {} if loss.obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and masks.cache_of(call) is None
     if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call):
         keywords["use_cache"], surveyed.as_if_cached = False, True
@@ -156,29 +108,10 @@ def _reader_of_padding(model: Any, call: dict[str, Any]) -> str | None:
         return "logits_to_keep is a tensor"
     if not has_only_plumbing(layers := decoder_of(model)):
         return "the decoder is hooked"
-    return padding_free.looks_across(layers, [("lm_head", model._modules.get("lm_head"))])
+    head = model._modules.get("lm_head")
+    return padding_free.looks_across(layers, [("lm_head", getattr(head, "_orig_mod", head))])  # compiled or not
 
 
 def _has_keyless(model: Any, surveyed: survey.Survey) -> bool:
     real, window = surveyed.values("mask"), getattr(decoder_of(model).config, "sliding_window", None)
     return bool(Layout(real.shape, torch.device("cpu"), real, None).keyless(window).any())
-
-
-def _labelled_rows(surveyed: Any, weight: Tensor) -> Tensor | None:
-    """None where the op has to look for itself, which includes a label that it will refuse."""
-    if surveyed is None or (targets := surveyed.values("targets")) is None or targets.dtype.kind != "i":
-        return None
-    rows = np.flatnonzero(surveyed.labelled())
-    labels = targets.ravel()[rows]
-    return survey.upload(rows, weight.device) if len(rows) and 0 <= labels.min() <= labels.max() < len(weight) else None
-
-
-def _divisor_and_softcap(steps: Steps) -> tuple[float, float | None] | None:
-    match [step for step in steps if step != ("float",)]:
-        case []:
-            return 1, None
-        case [("div", divisor)] if divisor >= 1:  # a smaller one could overflow the hidden states
-            return divisor, None
-        case [("div", cap), ("tanh",), ("mul", again)] if cap == again and cap > 0:
-            return 1, float(cap)
-    return None

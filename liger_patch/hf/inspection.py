@@ -1,6 +1,7 @@
 """Whether a module is no more than it seems, so that a fused path may go around it."""
 
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from liger_patch.hf import hub_kernels
 from liger_patch.hf.attachment import is_attached, runs_ours, stock_class, unwrapped
 from liger_patch.hf.provenance import own_forward
 
-_PLUMBING = ("torch.distributed.fsdp.", "accelerate.hooks")
+_PLUMBING = ("torch.distributed.fsdp.", "torch.distributed._composable.", "accelerate.hooks")
 _LINEAR_FORWARD = own_forward(nn.Linear)
 
 
@@ -48,7 +49,8 @@ def _behind_trls_head(forward: Any) -> Any:
 
 def is_bare(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
-    return not ("forward" in module.__dict__ or is_hooked(module))
+    own = module.__dict__.get("forward")  # accelerate leaves the class's own there when it removes a hook
+    return (own is None or own == types.MethodType(type(module).forward, module)) and not is_hooked(module)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -90,8 +92,13 @@ def may_edit_the_mask(module: Any, decoder: Any) -> bool:
     for key in module._forward_pre_hooks_with_kwargs:
         if not _is_plumbing(module._forward_pre_hooks[key]):
             return True
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):  # torch's wrappers
+        if name in module._modules:
+            return may_edit_the_mask(module._modules[name], decoder)
     if not reaches_class_forward(module):
-        return True
+        compiled = getattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable", None)
+        if getattr(compiled, "__func__", None) not in (type(module).forward, stock_class(type(module)).forward):
+            return True
     if is_attached(module):
         return not runs_ours(module)
     return not type(module).forward.__module__.startswith(("transformers.", "torch.", decoder.__module__))

@@ -16,7 +16,11 @@ def borrowed(decoder: nn.Module, make: Callable[[], Any]) -> Iterator[Any]:
     """The decoder's stepper, or a new one while another thread has it. One that met an error is not given back."""
     shelf = steppers.setdefault(decoder, {})
     stepper = shelf.pop("idle", None) or make()
-    yield stepper
+    try:
+        yield stepper
+    except BaseException:
+        stepper.reset()  # the traceback holds on to it, and a retry needs the memory
+        raise
     stepper.rest()
     shelf["idle"] = stepper
 

@@ -24,6 +24,7 @@ _TOKEN_WISE = (
     "torch._dynamo.",
     "transformers.",
     "peft.tuners.lora.",
+    "peft.tuners.trainable_tokens.",
     "peft.utils.other",
     "bitsandbytes.",
 )

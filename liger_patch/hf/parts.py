@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from liger_patch.hf import decoder, decoder_layer, delta, experts, head, kept, layers, rotary
+from liger_patch.hf import decoder, decoder_layer, delta, experts, head, kept, layers, loss, rotary
 from liger_patch.hf.attachment import attach, detach, stock_class
 from liger_patch.hf.attention import attention_members
 from liger_patch.hf.families import Family
@@ -70,7 +70,7 @@ def place(model: Any, family: Family, part: str) -> Placement:
         return placement
     if part == "loss":
         if head.owner_of_head(model) is not None:
-            placement.add(model, _stranger(model, classes(family, part)) or head.loss_obstacle(model))
+            placement.add(model, _stranger(model, classes(family, part)) or loss.obstacle(model))
         return placement
     if part == "padding_free":
         refusals = place(model, family, "attention").refusals

@@ -25,7 +25,11 @@ class Stack:
         self.calls.append(call)
         return self.run(x, self.calls) if len(self.calls) == self.layers else x
 
+    @property
+    def finished(self) -> bool:
+        return 0 < self.layers == len(self.calls)
+
     def abandon(self, x: Tensor) -> Tensor:
         """Catch up, for a layer that cannot be fused."""
-        calls, self.calls, self.layers, self.run = self.calls, [], 0, one_by_one
+        calls, self.calls, self.layers = self.calls, [], 0
         return one_by_one(x, calls)

@@ -40,7 +40,7 @@ class Stepper:
         self, model: Any, prompt: dict[str, Tensor], layout: Layout, windows: Sequence[int | None], most_new: int
     ) -> Tensor | None:
         """The logits after a prompt that is padded on the left, or None if a layer turned out not to be fusable."""
-        (batch, length), device, ran = layout.shape, layout.device, []
+        (batch, length), device = layout.shape, layout.device
         if self.last_step is not None:
             self.last_step.wait()
         counts = torch.full((batch,), length, device=device) if layout.real is None else layout.counts()
@@ -53,13 +53,12 @@ class Stepper:
                 self.reset()
                 self.cache, self.signature = KVCache(calls, windows, device), signature
             self.cache.arrange(batch, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
-            ran.append(True)
             return _inference.layers(x, calls, functools.partial(self.cache.attend, counts, True))
 
-        logits = _forward(model, prompt, layout, len(windows), run)
+        logits = _forward(model, prompt, layout, Stack(len(windows), run))
         self.start = torch.stack([prompt["position_ids"][:, -1].expand(batch).long(), counts])
         self.steps, self.current = 0, None
-        return logits if ran else None
+        return logits
 
     def step(self, model: Any, tokens: Tensor, graphed: bool) -> Tensor:
         """The logits after one more token a row. The next step overwrites them."""
@@ -115,23 +114,20 @@ class _Step:
 
     def run(self, model: Any, cache: KVCache) -> None:
         positions, counts = self.state.add_(1)
-        ran = []
-
-        def layers(x: Tensor, calls: list[Call]) -> Tensor:
-            ran.append(True)
-            return _inference.layers(x, calls, functools.partial(cache.attend, counts, False))
-
+        layers = functools.partial(_inference.layers, attend=functools.partial(cache.attend, counts, False))
         layout = Layout((len(self.tokens), 1), self.tokens.device, None, None)
         inputs = {"input_ids": self.tokens, "position_ids": positions[:, None]}
-        self.logits = _forward(model, inputs, layout, len(cache.windows), layers)
-        if not ran:
+        if (logits := _forward(model, inputs, layout, Stack(len(cache.windows), layers))) is None:
             raise RuntimeError("a layer was hooked or replaced during generate(); patch with fast_generate=False")
+        self.logits = logits
 
 
-def _forward(model: Any, inputs: dict[str, Tensor], layout: Layout, layers: int, run: Any) -> Tensor:
+def _forward(model: Any, inputs: dict[str, Tensor], layout: Layout, stack: Stack) -> Tensor | None:
+    """The last position's logits, or None if a layer did not hand its call to `stack`."""
     call = {"attention_mask": layout, "use_cache": False, "logits_to_keep": 1, "return_dict": True}
     quiet = {"output_attentions": False, "output_hidden_states": False}
-    return model(**inputs, **call, **quiet, **{STACK: Stack(layers, run)}).logits[:, -1]
+    logits = model(**inputs, **call, **quiet, **{STACK: stack}).logits[:, -1]
+    return logits if stack.finished else None
 
 
 def _capacity(tokens: int) -> int:

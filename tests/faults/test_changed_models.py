@@ -5,7 +5,10 @@ import copy
 import peft
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, parametrize, prune
 from transformers import activations
@@ -13,7 +16,7 @@ from transformers.integrations.neftune import activate_neftune
 from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
-from liger_patch import patch
+from liger_patch import patch, report
 from tests.faults.twins import assert_differ, captured, inputs, layer, patched_model, put, step, stock_model, untouched
 from tests.hf.models import assert_same, results
 from tests.support import DEVICE
@@ -360,3 +363,30 @@ def test_other_methods_of_peft(method):
         if method == "prompt tuning":
             found[-1]["logits"] = found[-1]["logits"][:, 3:][call["attention_mask"].bool()]
     assert_same(*found)
+
+
+def compiled(target):
+    return torch.compile(target, backend="eager")
+
+
+HARMLESS = {
+    "a compiled layer": put("layers.0", compiled),
+    "a compiled forward": put("layers.0.forward", compiled),
+    "a composable checkpoint": lambda model: composable_checkpoint(layer(model)),
+    "a checkpoint wrapper": put("layers.0", checkpoint_wrapper),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_torchs_own_wrappers_keep_our_attention(name):
+    model = patched_model()
+    HARMLESS[name](model)
+    assert report(model)["attention"].modules == 2
+
+
+def test_hooks_that_accelerate_removed_cost_nothing(replays):
+    model = captured()
+    for module in model.modules():
+        remove_hook_from_module(add_hook_to_module(module, ModelHook()))
+    assert_same(step(model), untouched("llama"))
+    assert replays[-1] == "backward" and report(model)["loss"].op == "linear_cross_entropy"

@@ -1,0 +1,76 @@
+"""transformers' causal language-model loss, on lazy logits or on ordinary ones."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.loss import loss_utils
+
+from liger_patch import ops
+from liger_patch.hf import survey
+from liger_patch.hf.lazy_logits import LazyLogits, Steps, mark_as_fused
+from liger_patch.hf.provenance import is_foreign
+from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
+
+_STOCK_LOSS = None if is_foreign(loss_utils.ForCausalLMLoss) else loss_utils.ForCausalLMLoss
+
+
+def obstacle(model: Any) -> str | None:
+    if model.loss_function is not _STOCK_LOSS:
+        return "the model has a loss_function of its own"
+    return "transformers' cross-entropy has been replaced" if is_foreign(loss_utils.fixed_cross_entropy) else None
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **rest: Any,
+) -> Tensor:
+    surveyed = rest.get(survey.KEYWORD)
+    targets = surveyed.given["targets"] if surveyed else targets_of(labels, shift_labels, ignore_index)
+    targets = targets.flatten().to(logits.device)
+    settings: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
+    if isinstance(logits, LazyLogits):
+        pending = logits.pending
+        pending.final = True
+        if pending.values is None and (understood := _divisor_and_softcap(pending.steps)):
+            (divisor, softcap), hidden, bias = understood, pending.hidden.flatten(0, -2), pending.bias
+            if divisor != 1:
+                hidden, bias = hidden / divisor, None if bias is None else bias / divisor
+            settings |= {"bias": bias, "softcap": softcap}
+            rows = _labelled_rows(surveyed, pending.weight)
+            op = ops.linear_cross_entropy if rows is None else functools.partial(linear_cross_entropy_of_rows, rows)
+            return mark_as_fused(op(hidden, pending.weight, targets, **settings).float())
+        logits = logits.clone()
+    return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
+
+
+def targets_of(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    """The token that each position is to predict."""
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _labelled_rows(surveyed: Any, weight: Tensor) -> Tensor | None:
+    """None where the op has to look for itself, which includes a label that it will refuse."""
+    if surveyed is None or (targets := surveyed.values("targets")) is None or targets.dtype.kind != "i":
+        return None
+    rows = np.flatnonzero(surveyed.labelled())
+    labels = targets.ravel()[rows]
+    return survey.upload(rows, weight.device) if len(rows) and 0 <= labels.min() <= labels.max() < len(weight) else None
+
+
+def _divisor_and_softcap(steps: Steps) -> tuple[float, float | None] | None:
+    match [step for step in steps if step != ("float",)]:
+        case []:
+            return 1, None
+        case [("div", divisor)] if divisor >= 1:  # a smaller one could overflow the hidden states
+            return divisor, None
+        case [("div", cap), ("tanh",), ("mul", again)] if cap == again and cap > 0:
+            return 1, float(cap)
+    return None
