@@ -5,30 +5,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LOWEST, exp, reciprocal, tanh
 from liger_patch.kernels.rows import at, element_tile
 from liger_patch.kernels.tiles import row_tile
 
+LARGEST_ROUGH_CAP = 128.0
+
+
+def caps_roughly(logits: Tensor, softcap: float | None) -> bool:
+    """The rough form is a third faster and off by about 1e-7 caps, which only 16-bit logits and a small cap hide."""
+    return softcap is not None and softcap <= LARGEST_ROUGH_CAP and logits.dtype != torch.float32
+
 
 @triton.jit
-def capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def capped(logits: tl.tensor, softcap: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
     values = logits.to(tl.float32)
-    if softcap is not None:
-        if logits.dtype == tl.float32:
-            values = softcap * tanh(values * (1 / softcap))
-        else:  # near zero this is off by 1e-7 caps, far less than the logits' own rounding, and it is a third faster
-            values = softcap - 2 * softcap * reciprocal(exp(values * (2 / softcap)) + 1)
+    if ROUGH:
+        values = softcap - 2 * softcap * reciprocal(exp(values * (2 / softcap)) + 1)
+    elif softcap is not None:
+        values = softcap * tanh(values * (1 / softcap))
     return values
 
 
 @triton.jit
 def _gradient(
     logits: tl.tensor, is_label: tl.tensor, top: tl.tensor, log_total: tl.tensor, width: tl.tensor,
-    smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor, ROUGH: tl.constexpr,
 ) -> tl.tensor:
     # The log-sum-exp stays in two parts: their sum would round to the last place of the largest logit.
-    logits = capped(logits, softcap)
+    logits = capped(logits, softcap, ROUGH)
     gradient = exp(logits - top) * (exp(-log_total) * (1 + 2 * z_loss * (top + log_total)))
     if smoothing is not None:
         gradient -= tl.where(is_label, 1 - smoothing, 0) + smoothing / width
@@ -43,20 +50,21 @@ def _gradient(
 def cross_entropy_forward(
     loss: tl.tensor, summary: tl.tensor, logits: tl.tuple, labels: tl.tuple, gradient_scale: tl.tuple,
     count: tl.tensor, width: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
-    z_loss: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    z_loss: tl.tensor, ROUGH: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows, width = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), as_index(width, LONG)
     label = tl.load(labels[0] + rows * labels[1], rows < count, other=0)
     counted = (rows < count) & (label != ignore_index)
     known = counted & (label >= 0) & (label < width)
-    picked = capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan")), softcap)
+    picked = tl.load(logits[0] + rows * logits[1] + label * logits[2], known, other=float("nan"))
+    picked = capped(picked, softcap, ROUGH)
 
     top = tl.full([ROWS], LOWEST, tl.float32)
     total, plain_sum = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = counted[:, None] & (columns < width)[None, :]
-        values = capped(tl.load(at(logits, rows, columns), inside, other=0), softcap)
+        values = capped(tl.load(at(logits, rows, columns), inside, other=0), softcap, ROUGH)
         if smoothing is not None:
             plain_sum += tl.sum(values, 1)
         values = tl.where((columns < width)[None, :], values, -float("inf"))
@@ -82,7 +90,7 @@ def cross_entropy_forward(
             inside = counted[:, None] & (columns < width)[None, :]
             values = tl.load(at(logits, rows, columns), inside, other=0, eviction_policy="evict_first")
             gradient = _gradient(values, columns[None, :] == label[:, None], top[:, None], log_total[:, None], width,
-                                 smoothing, softcap, z_loss)
+                                 smoothing, softcap, z_loss, ROUGH)
             tl.store(at(logits, rows, columns), gradient * scale[:, None], inside, eviction_policy="evict_first")
 
 
@@ -90,7 +98,7 @@ def cross_entropy_forward(
 def cross_entropy_backward(
     dlogits: tl.tuple, dloss: tl.tuple, summary: tl.tensor, logits: tl.tuple, labels: tl.tuple,
     count: tl.tensor, width: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
-    z_loss: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    z_loss: tl.tensor, ROUGH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     rows, columns, inside = element_tile(count, width, ROWS, BLOCK)
     values = tl.load(at(logits, rows, columns), inside, other=0)
@@ -98,7 +106,7 @@ def cross_entropy_backward(
     top = tl.load(summary + 2 * rows, rows < count, other=0)[:, None]
     log_total = tl.load(summary + 2 * rows + 1, rows < count, other=0)[:, None]
     upstream = tl.load(dloss[0] + rows * dloss[1], rows < count, other=0)[:, None]
-    gradient = _gradient(values, columns[None, :] == label, top, log_total, width, smoothing, softcap, z_loss)
+    gradient = _gradient(values, columns[None, :] == label, top, log_total, width, smoothing, softcap, z_loss, ROUGH)
     tl.store(at(dlogits, rows, columns), tl.where(label != ignore_index, gradient * upstream, 0), inside)
 
 
@@ -110,7 +118,7 @@ def _losses(
     tile = row_tile("cross_entropy", width, logits.device)
     launch(cross_entropy_forward, cdiv(count, tile.rows), logits.device, loss, summary, strided(logits),
            strided(labels), strided(gradient_scale), count, width, ignore_index, smoothing or None, softcap, z_loss,
-           **tile.options)
+           caps_roughly(logits, softcap), is_long(width), **tile.options)
     return loss
 
 
@@ -132,7 +140,7 @@ def backward(
     tile = row_tile("cross_entropy_backward", width, logits.device)
     launch(cross_entropy_backward, cdiv(count, tile.rows) * cdiv(width, tile.block), logits.device, strided(dlogits),
            strided(dloss), summary, strided(logits), strided(labels), count, width, ignore_index, smoothing or None,
-           softcap, z_loss, **tile.options)
+           softcap, z_loss, caps_roughly(logits, softcap), **tile.options)
     return dlogits
 
 

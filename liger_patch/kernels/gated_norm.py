@@ -7,6 +7,7 @@ from torch import Tensor
 
 from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.glu import activate
+from liger_patch.kernels.indices import tiles_over
 from liger_patch.kernels.launcher import cdiv, launch
 from liger_patch.kernels.tiles import row_tile, walk
 
@@ -20,7 +21,7 @@ def gated_norm(
     """Given `dy`, `out` is the gradient of `x`. The two passes share all that they load and rebuild."""
     columns, dweight = tl.arange(0, BLOCK), tl.zeros([ROWS, BLOCK], tl.float32)
     gain = tl.load(weight + columns, columns < width, other=0).to(tl.float32)[None, :]
-    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
+    for tile in tl.range(tl.program_id(0), tiles_over(count, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         places, inside = rows * width + columns[None, :], (rows < count) & (columns < width)[None, :]
         values = tl.load(x + places, inside, other=0).to(tl.float32)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_patch.kernels.cross_entropy import capped
+from liger_patch.kernels.cross_entropy import capped, caps_roughly
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, strided
 from liger_patch.kernels.math import LOWEST, exp
 from liger_patch.kernels.rows import at
@@ -22,17 +23,17 @@ def _times(weight: tl.tensor, score: tl.tensor) -> tl.tensor:
 def logprobs_rows(
     logprobs: tl.tensor, entropy: tl.tensor, argmax: tl.tensor, logits: tl.tuple, labels: tl.tensor,
     dlogprobs: tl.tensor, dentropy: tl.tensor, count: tl.tensor, width: tl.tensor, sharpness: tl.tensor,
-    softcap: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    softcap: tl.tensor, ROUGH: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    real = rows < count
+    real, width = rows < count, as_index(width, LONG)
     label = tl.load(labels + rows, real, other=0)
-    picked = capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], real, other=0), softcap)
+    picked = capped(tl.load(logits[0] + rows * logits[1] + label * logits[2], real, other=0), softcap, ROUGH)
 
     # Scores are measured from the top before they are scaled, so that large logits lose no digits.
     top = tl.full([ROWS], LOWEST, tl.float32)
     total, moment = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    best, place = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.int32)
+    best, place = tl.full([ROWS], LOWEST, tl.float32), as_index(tl.zeros([ROWS], tl.int32), LONG)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         within = (columns < width)[None, :]
@@ -43,7 +44,7 @@ def logprobs_rows(
             first = tl.min(tl.where(plain == highest[:, None], tl.arange(0, BLOCK)[None, :], BLOCK), 1)
             place = tl.where(highest > best, start + first, place)
             best = tl.maximum(best, highest)
-        values = tl.where(within, capped(raw, softcap), -float("inf"))
+        values = tl.where(within, capped(raw, softcap, ROUGH), -float("inf"))
         new_top = tl.maximum(top, tl.max(values, 1))
         shift, scores = (top - new_top) * sharpness, (values - new_top[:, None]) * sharpness
         decay, weights = exp(shift), exp(scores)
@@ -67,7 +68,8 @@ def logprobs_rows(
         for block in range(blocks):
             columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             inside = real[:, None] & (columns < width)[None, :]
-            values = capped(tl.load(at(logits, rows, columns), inside, other=0, eviction_policy="evict_first"), softcap)
+            raw = tl.load(at(logits, rows, columns), inside, other=0, eviction_policy="evict_first")
+            values = capped(raw, softcap, ROUGH)
             scores = (values - top[:, None]) * sharpness
             probabilities = exp(scores) * share
             gradient = upstream * tl.where(columns[None, :] == label[:, None], 1 - probabilities, -probabilities)
@@ -88,5 +90,5 @@ def to_gradient(
     outputs = logprobs, torch.empty_like(logprobs) if entropy else None, torch.empty_like(labels) if argmax else None
     tile = row_tile("cross_entropy", width, logits.device)
     launch(logprobs_rows, cdiv(count, tile.rows), logits.device, *outputs, strided(logits), labels, dlogprobs, dentropy,
-           count, width, 1 / temperature, softcap, **tile.options)
+           count, width, 1 / temperature, softcap, caps_roughly(logits, softcap), is_long(width), **tile.options)
     return outputs

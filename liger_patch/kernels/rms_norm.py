@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch.kernels.column_sums import sum_rows
+from liger_patch.kernels.indices import tiles_over
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import let_next_kernel_start
 from liger_patch.kernels.rows import at, empty_rows_like, matrices
@@ -57,7 +58,7 @@ def rms_norm_backward(
     if weight is not None:
         gain = _gain(weight, columns, width, offset)
     dweight = tl.zeros([ROWS, BLOCK], tl.float32)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
+    for tile in tl.range(tl.program_id(0), tiles_over(count, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
         inside = (rows < count)[:, None] & (columns < width)[None, :]
         values = tl.load(at(x, rows, columns), inside, other=0).to(tl.float32)

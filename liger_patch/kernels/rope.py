@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, opaque, power_of_two, strided
 from liger_patch.kernels.tiles import row_tile
 
@@ -80,13 +81,14 @@ def rope_rotate(
     q_out: tl.tuple, k_out: tl.tuple, q: tl.tuple, k: tl.tuple, cos: tl.tuple, sin: tl.tuple,
     q_programs: tl.tensor, tokens: tl.tensor, length: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BACKWARD: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) < q_programs:
-        _rotate_heads(q_out, q, cos, sin, tl.program_id(0), tokens, length,
+    program = as_index(tl.program_id(0), LONG)
+    if program < q_programs:
+        _rotate_heads(q_out, q, cos, sin, program, tokens, length,
                       Q_HEADS, SIZE, ROTARY, INTERLEAVED, BACKWARD, ROWS, PAIRS)
     else:
-        _rotate_heads(k_out, k, cos, sin, tl.program_id(0) - q_programs, tokens, length,
+        _rotate_heads(k_out, k, cos, sin, program - q_programs, tokens, length,
                       K_HEADS, SIZE, ROTARY, INTERLEAVED, BACKWARD, ROWS, PAIRS)
 
 
@@ -106,7 +108,8 @@ def rotate(
     tile = row_tile("rope", size // 2, q.device)
     q_programs, k_programs = (cdiv(batch * length * heads, tile.rows) for heads in (q_heads, k_heads))
     angles = [(t, t.stride(0) if len(t) > 1 else 0, t.stride(1), t.stride(2)) for t in (cos, sin)]
-    launch(rope_rotate, q_programs + k_programs, q.device, *map(strided, (*outputs, q, k)), *angles,
+    programs = q_programs + k_programs
+    launch(rope_rotate, programs, q.device, *map(strided, (*outputs, q, k)), *angles,
            q_programs, batch * length, length, q_heads or 1, k_heads or 1, size, rotary, interleaved, backward,
-           tile.rows, power_of_two(rotary // 2), num_warps=tile.warps)
+           is_long(programs * tile.rows), tile.rows, power_of_two(rotary // 2), num_warps=tile.warps)
     return outputs

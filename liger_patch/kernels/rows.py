@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from liger_patch.kernels.indices import MOST_PROGRAMS, tiles_over
 from liger_patch.kernels.launcher import cdiv, launch
 from liger_patch.kernels.tiles import row_tile
 
@@ -49,6 +50,8 @@ def along(dim: int, *tensors: Tensor) -> tuple[int, int, list[tuple]]:
     shape = tensors[0].shape
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     views = [t.reshape(1, outer, width) if inner == 1 else t.reshape(outer, width, inner).mT for t in tensors]
+    if outer > MOST_PROGRAMS and inner > 1:  # a group takes at least one program
+        views = [view.transpose(0, 1) for view in views]
     return views[0].shape[0], views[0].shape[1], [(view, *view.stride()) for view in views]
 
 
@@ -61,7 +64,7 @@ def at(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 @triton.jit
 def element_tile(count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's rows, columns and mask, where tiles cover a matrix in reading order."""
-    across = tl.cdiv(width, BLOCK)
+    across = tiles_over(width, BLOCK)
     rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = (tl.program_id(0) % across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return rows, columns, (rows < count)[:, None] & (columns < width)[None, :]
@@ -70,7 +73,7 @@ def element_tile(count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: 
 @triton.jit
 def group_tile(index: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """The group and the rows of tile `index`, in a tensor from `along`."""
-    per_group = tl.cdiv(count, ROWS)
+    per_group = tiles_over(count, ROWS)
     return (index // per_group).to(tl.int64), (index % per_group).to(tl.int64) * ROWS + tl.arange(0, ROWS)
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
 from liger_patch.kernels.math import let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.rope import copy_columns, load_pairs, store_pairs
@@ -79,9 +80,9 @@ def rope_cached_rotate(
     k_scale: tl.tensor, v_scale: tl.tensor, k_scale_tensor: tl.tensor, v_scale_tensor: tl.tensor,
     q_end: tl.tensor, k_end: tl.tensor, tokens: tl.tensor, limit: tl.tensor, capacity: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
+    program = as_index(tl.program_id(0), LONG)
     if program < q_end:
         token, head, inside = _rows(program, tokens, Q_HEADS, ROWS)
         position, known = _position(positions, offsets, token, inside, limit)
@@ -90,6 +91,8 @@ def rope_cached_rotate(
         tl.debug_barrier()  # `target` may be `source`, and threads need not store the columns that they loaded
         store_pairs(target, q_out[3], inside, first, second, ROTARY, PAIRS, INTERLEAVED)
         copy_columns(target, q_out[3], source, q[3], inside, 1.0, ROTARY, SIZE)
+        if K_HEADS == 0:  # or k's rows, which are fewer, report
+            _report(errors, inside & ~known, BAD_POSITION)
     elif program < k_end:
         token, head, inside = _rows(program - q_end, tokens, K_HEADS, ROWS)
         position, known = _position(positions, offsets, token, inside, limit)
@@ -140,15 +143,15 @@ def mla_rope_quantise(
     q_scale: tl.tensor, kv_scale: tl.tensor, q_scale_tensor: tl.tensor, kv_scale_tensor: tl.tensor,
     q_rope_end: tl.tensor, k_rope_end: tl.tensor, q_nope_end: tl.tensor, tokens: tl.tensor, limit: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, ROTARY: tl.constexpr, Q_NOPE: tl.constexpr, K_NOPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, NOPE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     let_next_kernel_start()
-    program = tl.program_id(0)
+    program = as_index(tl.program_id(0), LONG)
     q_scale, kv_scale = _scale(q_scale, q_scale_tensor), _scale(kv_scale, kv_scale_tensor)
     if program < q_rope_end:
-        _quantise_rotated(outputs[0], parts[0], q_scale, program, tokens, positions, table, limit, None,
-                          Q_HEADS, ROTARY, INTERLEAVED, ROWS, PAIRS)
+        _quantise_rotated(outputs[0], parts[0], q_scale, program, tokens, positions, table, limit,
+                          errors if K_HEADS == 0 else None, Q_HEADS, ROTARY, INTERLEAVED, ROWS, PAIRS)
     elif program < k_rope_end:
         _quantise_rotated(outputs[1], parts[1], kv_scale, program - q_rope_end, tokens, positions, table, limit, errors,
                           K_HEADS, ROTARY, INTERLEAVED, ROWS, PAIRS)
@@ -172,13 +175,15 @@ def rotate_and_cache(
 ) -> None:
     (tokens, q_heads, size), k_heads, (limit, rotary) = q.shape, k.shape[1], table.shape
     pages, page = (0, 1) if k_cache is None else k_cache.shape[:2]
-    tile = row_tile("rope", size // 2, q.device)
+    v_size = 0 if v is None else v.shape[2]
+    tile = row_tile("rope", (size if size > v_size else v_size) // 2, q.device)
     q_programs, k_programs = (cdiv(tokens * heads, tile.rows) for heads in (q_heads, k_heads))
+    programs = q_programs + k_programs * (1 if v is None else 2)
     tensors = (q_out, k_out, k_cache, v_cache, q, k, v, positions, offsets, slots, table)
-    launch(rope_cached_rotate, q_programs + k_programs * (1 if v is None else 2), q.device, *map(strided, tensors),
+    launch(rope_cached_rotate, programs, q.device, *map(strided, tensors),
            errors, k_scale, v_scale, k_scale_tensor, v_scale_tensor, q_programs, q_programs + k_programs, tokens, limit,
-           pages * page, q_heads, k_heads, size, 0 if v is None else v.shape[2], page, rotary, interleaved, tile.rows,
-           power_of_two(rotary // 2), num_warps=tile.warps)
+           pages * page, q_heads, k_heads, size, v_size, page, rotary, interleaved, is_long(programs * tile.rows),
+           tile.rows, power_of_two(rotary // 2), num_warps=tile.warps)
 
 
 @opaque(lambda *_: None, mutates=("outputs", "errors"))
@@ -195,5 +200,6 @@ def rotate_and_quantise(
         ends.append(ends[-1] + cdiv(tokens * heads, tile.rows))
     launch(mla_rope_quantise, ends[4], device, tuple(map(strided, outputs)), tuple(map(strided, parts)),
            strided(positions), strided(table), errors, q_scale, kv_scale, q_scale_tensor, kv_scale_tensor, *ends[1:4],
-           tokens, len(table), q_heads, k_heads, rotary, q_nope, k_nope, interleaved, rope.rows, nope.rows,
-           power_of_two(rotary // 2), num_warps=rope.warps, **(overlapping(device) if dependent else {}))
+           tokens, len(table), q_heads, k_heads, rotary, q_nope, k_nope, interleaved,
+           is_long(tokens * (q_heads + k_heads)), rope.rows, nope.rows, power_of_two(rotary // 2), num_warps=rope.warps,
+           **(overlapping(device) if dependent else {}))

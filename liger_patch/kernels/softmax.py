@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch import hardware
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping
 from liger_patch.kernels.math import LOWEST, exp, wait_for_previous_kernel
 from liger_patch.kernels.rows import along, group_tile, in_group
@@ -89,7 +90,7 @@ def _finish(
 @triton.jit(do_not_specialize=["count", "splits", "patience"])
 def softmax_wide(
     out: tl.tuple, x: tl.tuple, dy: tl.tuple, boards: tl.tensor, count: tl.tensor, width: tl.tensor,
-    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, BLOCK: tl.constexpr,
+    splits: tl.tensor, blocks: tl.tensor, patience: tl.tensor, LONG: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """The forward pass or, given `dy` and the saved output as `x`, the backward pass.
 
@@ -98,7 +99,7 @@ def softmax_wide(
     """
     wait_for_previous_kernel()
     row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
-    board = boards + row * (3 * MOST_SPLITS)
+    board, blocks = boards + row * (3 * MOST_SPLITS), as_index(blocks, LONG)
     values, upstream = _publish_summary(board, x, dy, row, split, count, width, blocks, BLOCK)
     arrived = tl.atomic_add(board + 2 * MOST_SPLITS, 1) + 1
     while (arrived < splits) & (patience > 0):
@@ -137,7 +138,8 @@ def _launch(dim: int, out: Tensor, x: Tensor, dy: Tensor | None) -> Tensor:
     boards = x.new_zeros(groups * count, 3 * MOST_SPLITS.value, dtype=torch.int32)
     patience = 0 if x.is_cpu else 1000 * blocks  # the interpreter runs one program at a time
     launch(softmax_wide, groups * count * splits, x.device, views[0], views[-1], None if dy is None else views[1],
-           boards, count, width, splits, blocks, patience, tile.block, num_warps=tile.warps, **overlapping(x.device))
+           boards, count, width, splits, blocks, patience, is_long(width), tile.block, num_warps=tile.warps,
+           **overlapping(x.device))
     return out
 
 

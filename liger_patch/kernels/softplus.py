@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from liger_patch.kernels.column_sums import sum_rows
+from liger_patch.kernels.indices import tiles_over
 from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
 from liger_patch.kernels.math import LN2, LOG2E, approximate, exp, exp2, sigmoid
 from liger_patch.kernels.rows import at, element_tile, empty_rows_like, launch_elementwise, matrices
@@ -88,7 +89,7 @@ def softplus_gate_backward(
     columns = (tl.program_id(0) // walkers).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rate, bias = _gate_parameters(a_log, dt_bias, columns, width)
     da_log, dbias = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
-    for tile in tl.range(walker, tl.cdiv(count, ROWS), walkers, num_stages=STAGES):
+    for tile in tl.range(walker, tiles_over(count, ROWS), walkers, num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
         inside = (rows < count)[:, None] & (columns < width)[None, :]
         values = tl.load(at(a, rows, columns), inside, other=0).to(tl.float32) + bias

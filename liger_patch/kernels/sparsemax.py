@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, opaque
 from liger_patch.kernels.rows import along, group_tile, in_group
 from liger_patch.kernels.tiles import ROW_RULES, RowTile, row_tile
@@ -90,10 +91,11 @@ def sparsemax_forward(
 
 @triton.jit(do_not_specialize=["count"])
 def sparsemax_wide_forward(
-    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tuple, x: tl.tuple, count: tl.tensor, width: tl.tensor,
+    LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     group, rows = group_tile(tl.program_id(0), count, ROWS)
-    real = (rows < count)[:, None]
+    real, width = (rows < count)[:, None], as_index(width, LONG)
     peaks = tl.full([ROWS, BLOCK], -float("inf"), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -102,7 +104,7 @@ def sparsemax_wide_forward(
     coarse, fine, size = _solve(peaks - shift, tl.full([ROWS, 1], -1, tl.float32), tl.zeros([ROWS, 1], tl.float32))
     # Each pass writes the result for the threshold so far, and checks it. Where no two entries of the support share
     # a column of `peaks`, the first pass is the last. The limit is for an entry that rounding tosses to and fro.
-    passes_left = 64
+    passes_left, size = 64, as_index(size, LONG)
     while passes_left > 0:
         totals, sizes = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.int32)
         for start in range(0, width, BLOCK):
@@ -112,7 +114,7 @@ def sparsemax_wide_forward(
             _store(in_group(out, group, rows, columns), _excess(z, coarse, fine), shift, inside)
             values, kept = _above(z, coarse, fine)
             totals, sizes = totals + values, sizes + kept
-        total, new_size = tl.sum(totals, 1)[:, None], tl.sum(sizes, 1)[:, None]
+        total, new_size = tl.sum(totals, 1)[:, None], tl.sum(as_index(sizes, LONG), 1)[:, None]
         unsettled = (new_size != size) | ((new_size > 0) & (tl.abs(total - new_size * fine - 1) > 1e-5))
         passes_left = (passes_left - 1) * tl.max(unsettled.to(tl.int32))
         coarse, fine = _step(coarse, total, new_size)
@@ -131,18 +133,18 @@ def _on_support(
 @triton.jit(do_not_specialize=["count"])
 def sparsemax_backward(
     dx: tl.tuple, dy: tl.tuple, y: tl.tuple, count: tl.tensor, width: tl.tensor,
-    WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDE: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """On the support, the incoming gradient less its mean there; zero elsewhere."""
     group, rows = group_tile(tl.program_id(0), count, ROWS)
-    real, first = (rows < count)[:, None], tl.arange(0, BLOCK)
+    real, first, width = (rows < count)[:, None], tl.arange(0, BLOCK), as_index(width, LONG)
     upstream, support = _on_support(dy, y, group, rows, first, real & (first < width)[None, :])
     totals, sizes = upstream, support.to(tl.int32)
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
             values, kept = _on_support(dy, y, group, rows, start + first, real & (start + first < width)[None, :])
             totals, sizes = totals + values, sizes + kept.to(tl.int32)
-    mean = (tl.sum(totals, 1) / tl.sum(sizes, 1))[:, None]
+    mean = (tl.sum(totals, 1) / tl.sum(as_index(sizes, LONG), 1))[:, None]
     tl.store(in_group(dx, group, rows, first), tl.where(support, upstream - mean, 0), real & (first < width)[None, :])
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
@@ -163,7 +165,7 @@ def forward(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     wide = width > ROW_RULES["sparsemax"].widest
     tile = _wide_tile(width, x.device) if wide else row_tile("sparsemax", width, x.device)
     launch(sparsemax_wide_forward if wide else sparsemax_forward, groups * cdiv(count, tile.rows), x.device, *views,
-           count, width, **tile.options)
+           count, width, *((is_long(width),) if wide else ()), **tile.options)
     return out
 
 
@@ -173,5 +175,6 @@ def backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     groups, count, views = along(dim, dx, dy, y)
     wide = width > ROW_RULES["sparsemax_backward"].widest
     tile = _wide_tile(width, y.device) if wide else row_tile("sparsemax_backward", width, y.device)
-    launch(sparsemax_backward, groups * cdiv(count, tile.rows), y.device, *views, count, width, wide, **tile.options)
+    launch(sparsemax_backward, groups * cdiv(count, tile.rows), y.device, *views, count, width, wide, is_long(width),
+           **tile.options)
     return dx

@@ -12,6 +12,8 @@ from liger_patch.reference.attend import visible_keys
 from liger_patch.registry import Implementation
 
 LARGEST_HEAD = 256
+# The kernels count positions and heads in 32 bits, and add up to two such counts.
+LARGEST_COUNT = 10**9
 
 
 def attention(
@@ -36,7 +38,7 @@ def attention(
     `sinks` `[Hq]` are logits that take part in the softmax and carry no value.
     """
     q, k, v, scale, softcap = checked_operands("attention", q, k, v, scale, window, softcap, sinks)
-    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
     if key_ranges is not None:
         check.tensor("attention", "key_ranges", key_ranges, (batch, queries, 2), check.INTEGERS)
     if padding_mask is not None:
@@ -47,11 +49,13 @@ def attention(
             raise ValueError(f"attention: document_ids cover {keys} keys, too few to place {queries} queries")
     window = None if window is not None and window >= max(queries, keys) else window
     ranged = key_ranges is not None or document_ids is not None or padding_mask is not None
-    shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": q.shape[3] > LARGEST_HEAD}
+    shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": size > LARGEST_HEAD}
     traits = present(**shapes, window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
+    if queries + keys > LARGEST_COUNT or batch * heads > LARGEST_COUNT:
+        traits = (*traits, "huge_count")
     masks = {"padding_mask": padding_mask, "document_ids": document_ids, "key_ranges": key_ranges}
     run = select("attention", traits, q=q, k=k, v=v, sinks=sinks, **masks)
-    key_mask = None if padding_mask is None else padding_mask.bool()
+    key_mask = None if padding_mask is None else _within_reach(padding_mask.bool())
     key_ranges = _narrowed(key_ranges, document_ids, key_mask, queries, keys) if ranged and keys else None
     return run(q, k, v, scale, bool(causal), window, softcap, sinks, key_ranges, key_mask)
 
@@ -80,16 +84,21 @@ def checked_operands(
         raise TypeError(f"{op}: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one dtype, or autocast")
     if sinks is not None:
         check.tensor(op, "sinks", sinks, q.shape[1:2])
-    check.integer(op, "window", window, least=1)
-    scale = check.positive(op, "scale", scale) or 1 / math.sqrt(max(q.shape[3], 1))
-    return q, k, v, scale, check.positive(op, "softcap", softcap)
+    check.optional_integer(op, "window", window, least=1)
+    scale = check.optional_positive(op, "scale", scale) or 1 / math.sqrt(max(q.shape[3], 1))
+    return q, k, v, scale, check.optional_positive(op, "softcap", softcap)
+
+
+def _within_reach(mask: Tensor) -> Tensor:
+    """The kernels step along a mask in 32 bits, so one that is spread wider is copied."""
+    return mask if mask.shape[1] * mask.stride(1) < 2**31 else mask.contiguous()
 
 
 def _narrowed(
     ranges: Tensor | None, document_ids: Tensor | None, key_mask: Tensor | None, queries: int, keys: int
-) -> Tensor | None:
-    """int32 `ranges`, cut down to each query's document and to the span of real keys, so that tiles can be skipped."""
-    bounds = []
+) -> Tensor:
+    """`ranges`, cut down to each query's document and to the span of real keys, so that tiles can be skipped."""
+    bounds, dtype = [], torch.int32 if keys <= LARGEST_COUNT else torch.int64
     if document_ids is not None:
         runs = F.pad((document_ids[:, 1:] != document_ids[:, :-1]).cumsum(1), (1, 0))
         own = runs[:, keys - queries :].contiguous()
@@ -98,11 +107,12 @@ def _narrowed(
         real = key_mask.to(torch.uint8)
         bounds.append((real.argmax(1, keepdim=True), keys - real.flip(1).argmax(1, keepdim=True)))
     if not bounds:
-        return ranges if ranges is None or ranges.dtype == torch.int32 else ranges.clamp(0, keys).int()
+        assert ranges is not None
+        return _within_reach(ranges if ranges.dtype == torch.int32 else ranges.clamp(0, keys).to(dtype))
     lo, hi = bounds.pop() if ranges is None else ranges.unbind(2)
     for first, end in bounds:
         lo, hi = torch.maximum(lo, first), torch.minimum(hi, end)
-    return torch.stack([lo, hi], 2).clamp(0, keys).int().expand(-1, queries, -1)
+    return torch.stack([lo, hi], 2).clamp(0, keys).to(dtype).expand(-1, queries, -1)
 
 
 class _Attention(torch.autograd.Function):

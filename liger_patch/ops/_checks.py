@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+INT64_RANGE = (-(2**63), 2**63 - 1)
 
 
 def tensor(
@@ -45,19 +46,28 @@ def number(op: str, name: str, value: float, least: float = -math.inf, most: flo
     return float(value)
 
 
-def positive(op: str, name: str, value: float | None) -> float | None:
-    if value is not None and number(op, name, value) <= 0:
+def positive(op: str, name: str, value: float) -> float:
+    if (checked := number(op, name, value)) <= 0:
         raise ValueError(f"{op}: {name} is {value}; expected a finite number above 0")
-    return None if value is None else float(value)
+    return checked
 
 
-def integer(op: str, name: str, value: int | None, least: float = -math.inf) -> None:
-    if value is None:
-        return
+def optional_positive(op: str, name: str, value: float | None) -> float | None:
+    return None if value is None else positive(op, name, value)
+
+
+def integer(op: str, name: str, value: int, least: float = -math.inf, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}; expected an int")
     if value < least:
         raise ValueError(f"{op}: {name} is {value}; expected {least} or more")
+    if value > most:
+        raise ValueError(f"{op}: {name} is {value}; expected {most} or less")
+
+
+def optional_integer(op: str, name: str, value: int | None, least: float = -math.inf) -> None:
+    if value is not None:
+        integer(op, name, value, least)
 
 
 def one_of(op: str, name: str, value: object, choices: Sequence[object]) -> None:

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -48,15 +48,20 @@ def checked_settings(
     reduction: str,
     num_items_in_batch: Tensor | float | None,
 ) -> Settings:
-    check.number(op, "ignore_index", ignore_index)
-    check.integer(op, "ignore_index", ignore_index)
-    if isinstance(num_items_in_batch, Tensor) and num_items_in_batch.numel() != 1:
-        raise ValueError(f"{op}: num_items_in_batch has shape {list(num_items_in_batch.shape)}; expected one number")
+    check.integer(op, "ignore_index", ignore_index, *check.INT64_RANGE)
+    if isinstance(num_items_in_batch, Tensor):
+        if num_items_in_batch.numel() != 1:
+            raise ValueError(
+                f"{op}: num_items_in_batch has shape {list(num_items_in_batch.shape)}; expected one number"
+            )
+    elif num_items_in_batch is not None and not isinstance(num_items_in_batch, (int, float, SupportsFloat)):
+        raise TypeError(f"{op}: num_items_in_batch is a {type(num_items_in_batch).__name__}; expected a number")
     check.one_of(op, "reduction", reduction, ("mean", "sum", "none"))
     if num_items_in_batch is not None and reduction != "mean":
         raise ValueError(f"{op}: num_items_in_batch came with reduction={reduction!r}; it belongs to 'mean'")
     smoothing = check.number(op, "label_smoothing", label_smoothing, 0, 1)
-    return ignore_index, smoothing, check.positive(op, "softcap", softcap), check.number(op, "z_loss", z_loss, 0)
+    softcap = check.optional_positive(op, "softcap", softcap)
+    return ignore_index, smoothing, softcap, check.number(op, "z_loss", z_loss, 0)
 
 
 def traits_of(settings: Settings) -> tuple[str, ...]:

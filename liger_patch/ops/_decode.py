@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._attention import LARGEST_HEAD, checked_operands
+from liger_patch.ops._attention import LARGEST_COUNT, LARGEST_HEAD, checked_operands
 from liger_patch.ops._dispatch import define, present, select
 
 
@@ -62,7 +62,11 @@ def merge_attention(outputs: Tensor, lse: Tensor) -> Tensor:
     check.tensor(op, "outputs", outputs, ("batch", "heads", "splits", "head size"), wide)
     check.tensor(op, "lse", lse, outputs.shape[:3], (outputs.dtype,))
     check.no_gradient(op, outputs=outputs, lse=lse)
-    return select(op, present(huge_head=outputs.shape[3] > LARGEST_HEAD), outputs=outputs, lse=lse)(outputs, lse)
+    batch, heads, splits, size = outputs.shape
+    traits: tuple[str, ...] = ("huge_head",) if size > LARGEST_HEAD else ()
+    if batch * heads > LARGEST_COUNT or splits > LARGEST_COUNT:
+        traits = (*traits, "huge_count")
+    return select(op, traits, outputs=outputs, lse=lse)(outputs, lse)
 
 
 def _decode(
@@ -80,22 +84,24 @@ def _decode(
     splits: int | None,
 ) -> Any:
     q, k, v, scale, softcap = checked_operands(op, q, k, v, scale, window, softcap, sinks)
-    if q.shape[2] != 1:
-        raise ValueError(f"{op}: q holds {q.shape[2]} queries; expected 1")
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    if queries != 1:
+        raise ValueError(f"{op}: q holds {queries} queries; expected 1")
     check.no_gradient(op, q=q, k=k, v=v, sinks=sinks)
-    check.integer(op, "splits", splits, least=1)
+    check.optional_integer(op, "splits", splits, least=1)
     per_row = {"lengths": lengths, "starts": starts, "position": position if isinstance(position, Tensor) else None}
     for name, values in per_row.items():
         if values is not None:
-            check.tensor(op, name, values, q.shape[:1], check.INTEGERS)
+            check.tensor(op, name, values, (batch,), check.INTEGERS)
     if position is not None and not isinstance(position, Tensor):
         check.integer(op, "position", position)
-        if not 0 <= position < k.shape[2]:
-            raise check.OutOfRange(f"{op}: position is {position}; expected 0 to {k.shape[2] - 1}")
+        if not 0 <= position < keys:
+            raise check.OutOfRange(f"{op}: position is {position}; expected 0 to {keys - 1}")
     ranged = lengths is not None or starts is not None or position is not None
-    traits = present(
-        window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=q.shape[3] > LARGEST_HEAD
-    )
+    window = None if window is not None and window >= 2**63 else window  # no int64 position is that far from a key
+    traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=size > LARGEST_HEAD)
+    if keys + 64 * (splits or 1) > LARGEST_COUNT or batch * heads * (splits or 1) > LARGEST_COUNT:
+        traits = (*traits, "huge_count")
     run = select(op, traits, q=q, k=k, v=v, sinks=sinks, **per_row)
     return run(q, k, v, scale, starts, lengths, position, window, softcap, sinks, splits)
 

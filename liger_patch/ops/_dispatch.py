@@ -10,6 +10,7 @@ from liger_patch import reference, registry
 from liger_patch.registry import Implementation
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+WIDEST_ROW = 32768  # for the kernels that hold a whole row or head in one program
 
 
 def define(

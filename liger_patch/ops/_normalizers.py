@@ -20,8 +20,7 @@ def sparsemax(x: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> 
 
 def _normalize(op: str, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     check.rows(op, "x", x)
-    check.integer(op, "dim", dim)
-    check.one_of(op, "dim", dim, tuple(range(-x.dim(), x.dim())))
+    check.integer(op, "dim", dim, -x.dim(), x.dim() - 1)
     dtype = dtype or (torch.float32 if autocasts_to_fp32(x) else x.dtype)
     check.one_of(op, "dtype", dtype, check.FLOATS)
     if dtype != torch.float32:  # torch casts before it computes; the kernels widen to fp32 as they load

@@ -5,9 +5,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import define, first_order_only, present, select
-
-WIDEST_ROW = 32768
+from liger_patch.ops._dispatch import WIDEST_ROW, define, first_order_only, present, select
 
 
 def rms_norm(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_patch import hardware, kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import define, select
+from liger_patch.ops._dispatch import WIDEST_ROW, define, select
 from liger_patch.ops._rope import check_rotary_size
 
 FP8 = torch.float8_e4m3fn
@@ -40,7 +40,7 @@ def rope_cached(
     there instead.
     """
     op = "rope_cached"
-    check.integer(op, "head_size", head_size, least=1)
+    check.optional_integer(op, "head_size", head_size, least=1)
     check.tensor(op, "q", q)
     size = head_size or (q.shape[2] if q.dim() == 3 else None)
     if size is None:
@@ -64,7 +64,8 @@ def rope_cached(
     check.no_gradient(op, q=q, k=k, v=v, table=table)
     indexing = {"positions": positions, "offsets": offsets, "slots": slots, "errors": errors, "table": table}
     written = {"q_out": q_out, "k_out": k_out, "k_cache": k_cache, "v_cache": v_cache}
-    run = select(op, q=q, k=k, v=v, **indexing, **written, **scale_tensors)
+    huge = size > WIDEST_ROW or (v is not None and v.shape[2] > WIDEST_ROW)
+    run = select(op, ("huge_row",) if huge else (), q=q, k=k, v=v, **indexing, **written, **scale_tensors)
     if errors is None:
         _check_positions(op, positions if offsets is None else positions.long() + offsets, table)
         if slots is not None and k_cache is not None:
@@ -111,7 +112,10 @@ def mla_rope_fp8(
     scale_tensors = _check_scales(op, q_scale=q_scale, kv_scale=kv_scale)
     check.no_gradient(op, table=table, **given)
     written = {f"{name}_out": tensor for name, tensor in zip(given, outputs, strict=True)}
-    run = select(op, **given, positions=positions, table=table, errors=errors, **written, **scale_tensors)
+    traits = (
+        ("huge_row",) if rotary > WIDEST_ROW or q_nope.shape[2] > WIDEST_ROW or k_nope.shape[-1] > WIDEST_ROW else ()
+    )
+    run = select(op, traits, **given, positions=positions, table=table, errors=errors, **written, **scale_tensors)
     if errors is None:
         _check_positions(op, positions, table)
     parts, targets = ([x if x.dim() == 3 else x[:, None] for x in group] for group in (given.values(), outputs))
@@ -151,7 +155,7 @@ def _check_scales(op: str, **scales: Tensor | float) -> dict[str, Tensor]:
 
 def _by_head(op: str, name: str, x: Tensor, tokens: int, size: int) -> Tensor:
     check.tensor(op, name, x)
-    if x.dim() == 2 and x.shape[1] % size == 0:
+    if x.dim() == 2 and size and x.shape[1] % size == 0:
         x = x.unflatten(1, (x.shape[1] // size, size))
     check.tensor(op, name, x, (tokens, "heads", size))
     return x

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from liger_patch import kernels, reference
-from liger_patch.kernels.launcher import cdiv, opaque
+from liger_patch.kernels.launcher import opaque
 from liger_patch.ops import _checks as check
-from liger_patch.ops import _linear_cross_entropy as head
+from liger_patch.ops import _head_chunks as head
 from liger_patch.ops._cross_entropy import screened
 from liger_patch.ops._dispatch import define, first_order_only, present, select
 from liger_patch.reference.loss import PerToken, logprobs_to_gradient
@@ -38,10 +38,9 @@ def token_logprobs(
     hidden = head.checked_input(op, hidden, weight, bias, labels)
     if weight.shape[0] == 0:
         raise ValueError(f"{op}: weight has shape {list(weight.shape)}; expected at least one class")
-    check.number(op, "ignore_index", ignore_index)
-    check.integer(op, "ignore_index", ignore_index)
-    temperature, softcap = check.number(op, "temperature", temperature), check.positive(op, "softcap", softcap)
-    check.positive(op, "temperature", temperature)
+    check.integer(op, "ignore_index", ignore_index, *check.INT64_RANGE)
+    temperature = check.positive(op, "temperature", temperature)
+    softcap = check.optional_positive(op, "softcap", softcap)
     entropy, argmax = bool(return_entropy), bool(return_argmax)
     traits = present(temperature=bool(temperature != 1), softcap=softcap, entropy=entropy, argmax=argmax)
     run = select(op, traits, hidden=hidden, weight=weight, bias=bias, labels=labels)
@@ -50,14 +49,6 @@ def token_logprobs(
     refuse_bad_labels()
     results = tuple(x.view(labels.shape) for x in results if x is not None)
     return results if entropy or argmax else results[0]
-
-
-def _chunks(
-    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, trains_weight: bool, backend: str
-) -> tuple[Tensor, ...]:
-    rows = (labels != ignore_index).nonzero()[:, 0]
-    most = head.rows_per_chunk(hidden, weight, trains_weight, backend)
-    return rows.tensor_split(cdiv(len(rows), most)) if len(rows) else ()
 
 
 def _results(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *_: Any) -> list[Tensor]:
@@ -82,7 +73,7 @@ def forward(
     results = _results(hidden, weight, bias, labels)
     to_gradient = kernels.logprobs.to_gradient if backend == "triton" else logprobs_to_gradient
     # The same chunks with and without gradients, so that a policy and its frozen copy round their logits alike.
-    if chunks := _chunks(hidden, weight, labels, ignore_index, False, backend):
+    if chunks := head.chunks_of(head.labelled_rows(labels, ignore_index), hidden, weight, False, backend):
         for rows, _, logits in head.logits_of(chunks, hidden, weight.to(hidden.dtype), bias):
             parts = to_gradient(logits, labels[rows], None, None, temperature, softcap, entropy, argmax)
             for whole, part in zip(results, parts, strict=True):
@@ -115,12 +106,9 @@ def backward(
     `upstream` has a row for the log-probabilities, and may have one for the entropy. The softmax's sums are formed
     again with the logits: chunks of another size may round those differently, and saved sums would not fit them.
     """
-    upstream = upstream.where(labels != ignore_index, 0)  # what comes for an ignored row may well be NaN
-    # The chunks hold their gradient in the logits' dtype, so its size is taken out first and put back last.
-    largest = upstream.abs().max().clamp(min=torch.finfo(upstream.dtype).tiny)
-    upstream, factor = upstream / largest * head.LIFT, largest / (head.LIFT * temperature)
-    gradients = head.new_gradients(hidden, weight, wanted)
-    if not (chunks := _chunks(hidden, weight, labels, ignore_index, wanted[1], backend)):
+    upstream, factor = head.lifted(upstream, labels, ignore_index)
+    gradients, factor = head.new_gradients(hidden, weight, wanted), factor / temperature
+    if not (chunks := head.chunks_of(head.labelled_rows(labels, ignore_index), hidden, weight, wanted[1], backend)):
         return [*(x.zero_() for x in gradients), factor]
     to_gradient = kernels.logprobs.to_gradient if backend == "triton" else logprobs_to_gradient
     weight = weight.to(hidden.dtype)
@@ -139,14 +127,14 @@ class _TokenLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        wanted: list[bool],
+        dtypes: list[torch.dtype | None],
         backend: str,
         settings: Settings,
     ) -> tuple[Tensor, Tensor, Tensor]:
         logprobs, entropy, argmax = forward(hidden, weight, bias, labels, backend, *settings)
         ctx.save_for_backward(hidden, weight, bias, labels)
         ctx.mark_non_differentiable(argmax)
-        ctx.wanted, ctx.backend, ctx.settings = wanted, backend, settings
+        ctx.dtypes, ctx.backend, ctx.settings = dtypes, backend, settings
         return logprobs, entropy, argmax
 
     @staticmethod
@@ -155,10 +143,9 @@ class _TokenLogprobs(torch.autograd.Function):
         hidden, weight, bias, labels = ctx.saved_tensors
         upstream = torch.stack((dlogprobs, dentropy) if ctx.settings[3] else (dlogprobs,))
         *gradients, factor = backward(
-            hidden, weight, bias, labels, ctx.wanted, upstream, ctx.backend, *ctx.settings[:3]
+            hidden, weight, bias, labels, head.which_wanted(ctx.dtypes), upstream, ctx.backend, *ctx.settings[:3]
         )
-        results, scaled = zip(gradients, (hidden, weight, bias), ctx.wanted, strict=True), head.scaler(ctx.backend)
-        return *(scaled(x, factor, like.dtype) if wanted else None for x, like, wanted in results), *[None] * 4
+        return *head.finished(gradients, factor, ctx.dtypes, ctx.backend), *[None] * 4
 
 
 def _chunked(
@@ -166,8 +153,8 @@ def _chunked(
 ) -> PerToken:
     if not head.can_chunk(hidden, weight):
         return reference.token_logprobs(hidden, weight, bias, labels, *settings)
-    wanted = [t is not None and t.requires_grad for t in (hidden, weight, bias)]
-    logprobs, entropy, argmax = _TokenLogprobs.apply(hidden, weight, bias, labels, wanted, backend, settings)
+    dtypes = head.gradient_dtypes(hidden, weight, bias)
+    logprobs, entropy, argmax = _TokenLogprobs.apply(hidden, weight, bias, labels, dtypes, backend, settings)
     return logprobs, entropy if settings[3] else None, argmax if settings[4] else None
 
 

@@ -110,7 +110,8 @@ def _weights(scores: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
     scores = widened(scores)
     scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        sinks = sinks.to(scores.dtype).clamp(min=torch.finfo(scores.dtype).min)
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     return scores.softmax(-1)[..., :keys] * visible
 
 

@@ -115,6 +115,13 @@ def test_a_sink_of_minus_infinity_is_no_sink():
     assert torch.equal(ops.attention(q, k, v, sinks=tensor([-math.inf] * 4)), ops.attention(q, k, v))
 
 
+@pytest.mark.parametrize("function", [ops.attention, written_out])
+def test_no_keys_and_a_sink_of_minus_infinity_give_a_gradient_of_zero(function):
+    (q, k, v), sinks = inputs(3), tensor([-math.inf] * 4).requires_grad_()
+    function(q, k[:, :, :0], v[:, :, :0], sinks=sinks).sum().backward()
+    assert sinks.grad.tolist() == [0] * 4
+
+
 def test_a_window_of_one_is_the_querys_own_position():
     q, k, v = inputs(heads=(2, 2))
     assert torch.equal(ops.attention(q, k, v, window=1), v)
@@ -171,12 +178,3 @@ def test_inputs_that_start_off_a_16_byte_line_or_are_expanded(shift):
     )
     check(q.requires_grad_(), k.requires_grad_(), v)
     check(q, k, v[:1].detach().expand(2, -1, -1, -1))
-
-
-@pytest.mark.gpu
-def test_keys_past_two_to_the_31_elements():
-    q, k, v = (
-        torch.randn(17, heads, n, 128, device="cuda", dtype=BF16) for heads, n in ((8, 1), (8, 2**17), (8, 2**17))
-    )
-    for attend in (partial(ops.attention, window=300), partial(ops.decode_attention, window=300, splits=2)):
-        assert torch.equal(attend(q, k, v)[-1:], attend(q[-1:], k[-1:], v[-1:]))

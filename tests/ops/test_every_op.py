@@ -5,7 +5,7 @@ import torch
 
 from liger_patch import ops
 from tests import calls
-from tests.support import BF16, DEVICE, FP32, randint, randn, tensor
+from tests.support import BF16, DEVICE, FP32, ON_GPU, randint, randn, tensor
 
 each_op = pytest.mark.parametrize("op", calls.ARGUMENTS)
 NO_GRADIENT = ("decode_attention", "decode_attention_partials", "merge_attention", "rope_cached", "mla_rope_fp8")
@@ -72,6 +72,12 @@ def test_a_non_tensor_an_integer_tensor_or_a_second_device_is_named(op):
             getattr(ops, op)(first.to("meta"), *rest)
 
 
+@each_op
+def test_two_runs_give_the_same_bits(op):
+    arguments = calls.ARGUMENTS[op](1500 if ON_GPU else 9, BF16)
+    assert same_bits(*(calls.both_passes(getattr(ops, op), *arguments) for _ in range(2)))
+
+
 @pytest.mark.gpu
 @each_op
 def test_the_same_bits_on_another_stream(op):
@@ -118,6 +124,10 @@ MISTAKES = {
     "reduction is 'avg'": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), reduction="avg"),
     "label_smoothing is 2": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), label_smoothing=2),
     "ignore_index is a NoneType": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), ignore_index=None),
+    "ignore_index is 9223372036854775808": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), ignore_index=2**63),
+    "num_items_in_batch is a str": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), num_items_in_batch="3"),
+    "k_scale is a NoneType": lambda: ops.rope_cached(*flat(), head_size=8, k_scale=None),
+    "dim is a NoneType": lambda: ops.softmax(randn(2, 8), None),
     "expected one number": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), num_items_in_batch=tensor([1, 2])),
     "belongs to 'mean'": lambda: ops.cross_entropy(randn(1, 8), tensor([1]), reduction="sum", num_items_in_batch=3),
     "weight is torch.float16": lambda: ops.linear_cross_entropy(randn(1, 8), randn(4, 8).half(), tensor([1])),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from liger_patch import ops, reference
-from liger_patch.ops import _linear_cross_entropy as chunking
+from liger_patch.ops import _head_chunks as chunking
 from liger_patch.testing.accuracy import assert_accurate, assert_matches
 from tests.support import BF16, DEVICE, FP16, FP32, each_dtype, each_layout, laid_out, randint, randn, tensor
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_patch import ops, reference
-from liger_patch.ops import _linear_cross_entropy as chunking
+from liger_patch.ops import _head_chunks as chunking
 from liger_patch.testing import targets
 from liger_patch.testing.accuracy import assert_accurate, assert_matches
 from tests.ops.test_losses import Products, labels_for

@@ -67,7 +67,7 @@ def attention_forward(
 
     sink = tl.full([QUERIES], -float("inf"), tl.float32)
     if sinks is not None:
-        sink = tl.zeros([QUERIES], tl.float32) + tl.load(sinks[0] + head * sinks[1]).to(tl.float32)
+        sink = tl.zeros([QUERIES], tl.float32) + tl.load(sinks[0] + head.to(tl.int64) * sinks[1]).to(tl.float32)
     top, total = start_softmax(sink)
     mixed = tl.zeros([QUERIES, PADDED], tl.float32)
     for tile in range(first, end):
