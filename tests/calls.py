@@ -51,8 +51,8 @@ def both_passes(function, *arguments, **options):
     outputs = function(*arguments, **options)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     leaves = [t for t in (*arguments, *options.values()) if torch.is_tensor(t) and t.requires_grad]
-    upstream = [t.detach().cos() for t in outputs] if leaves else []
-    return outputs + list(torch.autograd.grad(outputs, leaves, upstream) if leaves else ())
+    ends = [t for t in outputs if t.is_floating_point()]
+    return outputs + list(torch.autograd.grad(ends, leaves, [t.detach().cos() for t in ends]) if leaves else ())
 
 
 def run(op, length, dtype, **options):
