@@ -14,7 +14,6 @@ from transformers.models.llama import modeling_llama
 import liger_patch
 from liger_patch import apply_liger_kernel_to_llama, patch, report, unpatch
 from liger_patch.hf import attachment
-from liger_patch.kernels import launcher
 from tests.hf.models import assert_as_stock, assert_same, batch, padded, results, tiny, with_lora
 from tests.hf.test_generation import generate, prompts
 from tests.support import DEVICE, ON_GPU
@@ -36,14 +35,11 @@ def calls_into_the_package(failing=None, error=KeyboardInterrupt):
             if place == failing:
                 raise error
 
-    with pytest.MonkeyPatch.context() as patches:
-        if not ON_GPU:  # the results are thrown away, and the interpreter is slow
-            patches.setattr(launcher, "_run", lambda *_, **__: None)
-        sys.setprofile(watch)
-        try:
-            yield seen
-        finally:
-            sys.setprofile(None)
+    sys.setprofile(watch)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
 
 
 def cut_short(action, model, error=KeyboardInterrupt):
@@ -52,7 +48,7 @@ def cut_short(action, model, error=KeyboardInterrupt):
         with calls_into_the_package() as places:
             action(copy.deepcopy(model))
     cuts = 0
-    for place in list(places)[:: 1 if ON_GPU else len(places) // 3]:
+    for place in list(places)[:: 1 if ON_GPU else 12]:
         victim = copy.deepcopy(model)
         try:
             with calls_into_the_package(place, error):
@@ -60,7 +56,7 @@ def cut_short(action, model, error=KeyboardInterrupt):
         except error:
             cuts += 1
         yield victim
-    assert cuts >= 3
+    assert cuts >= 10
 
 
 def state(model):
