@@ -57,7 +57,12 @@ def attention_dq(
     q_tile = load_tile(q, batch, head, start, queries, QUERIES, SIZE, PADDED)
     upstream = load_tile(dout, batch, head, start, queries, QUERIES, SIZE, PADDED)
     output = load_tile(out, batch, head, start, queries, QUERIES, SIZE, PADDED)
-    mean = tl.sum(upstream.to(tl.float32) * output.to(tl.float32), 1)
+    if output.dtype == tl.float32:
+        # Rounded before they are added. Fused into the sum, they would leave each lane another last bit, and the
+        # lanes then write their copies to one place. Products of 16-bit values are exact either way.
+        mean = tl.sum(tl.fma(upstream, output, tl.zeros_like(output)), 1)
+    else:
+        mean = tl.sum(upstream.to(tl.float32) * output.to(tl.float32), 1)
     # An infinite log-sum-exp gives zero weights to the queries that saw nothing and to those past the end.
     log_total = tl.load(lse + row.to(tl.int64) * queries + query, query < queries, other=-float("inf"))
     log_total = tl.where(log_total == -float("inf"), float("inf"), log_total)
