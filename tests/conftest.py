@@ -21,7 +21,8 @@ hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True,
 hypothesis.settings.register_profile("long", max_examples=300, derandomize=False, print_blob=True, **_UNHURRIED)
 hypothesis.settings.load_profile("quick")
 
-SLOW_CASES = ("tests/hf/", "tests/test_other_gpus.py")  # whole models in the interpreter, and the compiler
+# Whole models and attention in the interpreter, and the compiler.
+SLOW_CASES = ("tests/hf/", "tests/ops/test_attention.py", "tests/ops/test_decode", "tests/test_other_gpus.py")
 
 
 def pytest_addoption(parser):
