@@ -13,6 +13,7 @@ from torch import Tensor
 from liger_patch import kernels
 from liger_patch.ops._inference import attention
 from liger_patch.ops._layer_passes import Call, heads_of, rotation_of
+from liger_patch.reference.layer import K_WEIGHT
 
 
 class KVCache:
@@ -21,7 +22,7 @@ class KVCache:
     def __init__(self, calls: Sequence[Call], windows: Sequence[int | None], device: torch.device) -> None:
         self.windows = windows
         self.heads = [
-            (call.parameters[4].shape[0] // call.settings.head_size, call.settings.head_size) for call in calls
+            (call.parameters[K_WEIGHT].shape[0] // call.settings.head_size, call.settings.head_size) for call in calls
         ]
         self.memory = [torch.empty(0, dtype=call.dtype, device=device) for call in calls]
         self.layers: list[Any] = [None] * len(calls)  # views, `[2,B,H,size,D]`

@@ -20,8 +20,10 @@ from liger_patch.reference.layer import (
     BEFORE_ATTENTION,
     BEFORE_MLP,
     GATE_UP,
+    K_WEIGHT,
     OF_K,
     OF_Q,
+    Q_WEIGHT,
     Norm,
     Positions,
     Settings,
@@ -85,8 +87,8 @@ def dropout_seed(call: Call, device: torch.device) -> Tensor | None:
 def rotation_of(call: Call) -> tuple[Tensor, Tensor, Any, Norm, int, int]:
     """The arguments that both passes of `kernels.head_rope` share."""
     (cos, sin, _), parameters, settings = call[:3]
-    gains = None if parameters[OF_Q] is None else (parameters[OF_Q], parameters[OF_K])
-    heads, kv_heads = parameters[0].shape[0] // settings.head_size, parameters[4].shape[0] // settings.head_size
+    gains, size = None if parameters[OF_Q] is None else (parameters[OF_Q], parameters[OF_K]), settings.head_size
+    heads, kv_heads = parameters[Q_WEIGHT].shape[0] // size, parameters[K_WEIGHT].shape[0] // size
     return cos, sin, gains, settings.norm(OF_Q if gains else BEFORE_MLP), heads, kv_heads
 
 

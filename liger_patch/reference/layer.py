@@ -14,7 +14,7 @@ from liger_patch.reference.rotary import rope
 # A layer's parameters are one flat list, with None for those it lacks. Each of the seven linears has four places: its
 # weight, its bias, and its adapter's A and B. The six gains follow.
 QKV, OUT, GATE_UP, DOWN = range(0, 3), range(3, 4), range(4, 6), range(6, 7)
-GAINS = 28
+Q_WEIGHT, K_WEIGHT, GAINS = 0, 4, 28
 BEFORE_ATTENTION, OF_Q, OF_K, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP = range(GAINS, GAINS + 6)
 
 
