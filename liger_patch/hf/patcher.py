@@ -94,14 +94,10 @@ def plan(model: Any, family: Family, options: Options, failed: dict[str, str]) -
     """`failed` has the parts that did not pass the check, each with its reason."""
     if options.attention_normalizer != "softmax" and "softmax" in failed:
         failed = failed | {"attention": failed["softmax"]}
-    placements = {
+    return {
         part: Placement([], [failed[part]]) if part in failed else parts.place(model, family, part)
         for part in parts.of(family, options.parts)
     }
-    if liger_kernel.is_applied(model):
-        for placement in placements.values():
-            placement.refusals = [liger_kernel.REASON] * len(placement.refusals)
-    return placements
 
 
 def record_of(model: nn.Module) -> Record | None:

@@ -1,13 +1,25 @@
 """What runs each part of a model, as things stand when it is asked."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from liger_patch import registry
-from liger_patch.hf import decoder_layer, generation, head, layers, lora, masks, padding_free, parts, patcher, sharding
+from liger_patch.hf import (
+    decoder_layer,
+    generation,
+    head,
+    layers,
+    liger_kernel,
+    lora,
+    masks,
+    padding_free,
+    parts,
+    patcher,
+    sharding,
+)
 from liger_patch.hf.attachment import is_attached, runs_ours
 from liger_patch.hf.attention import dropout_of
 from liger_patch.hf.families import Family, find_models
@@ -63,6 +75,8 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         part: _entry(model, family, record.options, title, part, placements.get(part))
         for part in parts.of(family, PARTS)
     }
+    if liger_kernel.is_applied(model):  # any other reason is likely a symptom of that
+        entries |= {part: replace(entries[part], notes=(liger_kernel.REASON,)) for part in placements}
     adapted = sum(map(lora.is_lora, model.modules()))
     found = [*entries.values(), *([_lora_entry(model, title, adapted, entries["layer"])] if adapted else [])]
     if "_liger_generates" in vars(model) and entries["layer"].modules:

@@ -175,6 +175,9 @@ WAYS_OF_LIGER_KERNEL = {
     "a function": lambda _, patches: patches.setattr(
         modeling_llama, "apply_rotary_pos_emb", theirs(modeling_llama.apply_rotary_pos_emb)
     ),
+    "a class": lambda _, patches: patches.setattr(
+        modeling_llama, "LlamaRMSNorm", type("Norm", (modeling_llama.LlamaRMSNorm,), {"__module__": "liger_kernel.x"})
+    ),
     "torch": lambda _, patches: patches.setattr(
         torch.nn.functional, "cross_entropy", theirs(torch.nn.functional.cross_entropy)
     ),
@@ -197,9 +200,16 @@ def test_liger_kernel_came_first(way, imported, monkeypatch, caplog):
     assert "the two do not combine" in caplog.text
 
 
-def test_liger_kernel_came_second(imported, caplog):
+@pytest.mark.parametrize("way", WAYS_OF_LIGER_KERNEL)
+def test_the_report_names_liger_kernel_if_it_came_second(way, imported, monkeypatch):
+    model = patch(tiny())
+    assert "liger_kernel" not in str(report(model))
+    WAYS_OF_LIGER_KERNEL[way](model, monkeypatch)
+    assert all("liger_kernel has patched" in report(model)[part].notes[0] for part in ("rope", "rms_norm", "loss"))
+
+
+def test_a_layer_that_liger_kernel_changes_later_runs_op_by_op(imported, caplog):
     model = patch(tiny())
     on_the_instances(model, None)
     assert_as_stock(tiny(), batch(), model)
     assert "op by op, as liger_kernel has patched" in caplog.text
-    assert "liger_kernel has patched" in report(model)["rms_norm"].notes[0]
