@@ -101,12 +101,15 @@ def longest(workload: Workload, arm: str) -> dict[str, Any]:
         torch.cuda.reset_peak_memory_stats()
         try:
             seconds, loss = step(batch_for(workload | {"length": length}, model.config.vocab_size)[0])
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if "out of memory" not in str(error):  # torch.compile wraps the error in one of its own
+                raise
             return None
         return {"length": length, "seconds": round(seconds, 1), "peak_gib": harness.peak_gib(), "loss": loss}
 
-    half, best = attempt(stride // 2), attempt(stride)
-    if half is None or best is None:
+    # Twice, since a step that compiles may take more memory.
+    first, _, half, best = (attempt(length) for length in (stride // 2, stride) * 2)
+    if first is None or half is None or best is None:
         raise RuntimeError(f"not even {stride} tokens fit")
     # A long step takes a minute and a failure far less, so the search starts just past where two short steps point.
     spare = torch.cuda.mem_get_info()[1] / 2**30 - best["peak_gib"]
@@ -117,4 +120,4 @@ def longest(workload: Workload, arm: str) -> dict[str, Any]:
             best, length = result, length + stride
         else:
             too_long, length = length, length - stride
-    return best | {"at_context_limit": best["length"] == limit, "first_loss": half["loss"]}
+    return best | {"at_context_limit": best["length"] == limit, "first_loss": first["loss"]}
