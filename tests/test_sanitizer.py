@@ -30,10 +30,9 @@ def sanitize(pytestconfig):
     def run(tool, group):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "20"]
         command += ["--report-api-errors", "no"]  # torch probes the driver with calls that may fail
-        if tool == "racecheck":  # which is slow, so it passes over torch's C++ kernels and cuBLAS's
-            command += ["--kernel-name-exclude", "kns=_Z", "--kernel-name-exclude", "kns=nvjet"]
-        # Otherwise a stray access would land inside one of torch's large blocks, and pass for a good one.
-        environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        # No filter on kernel names: racecheck crashes in cuBLAS's kernels when it is told to pass over them.
+        # With torch's cache, a stray access would land inside one of its large blocks, and pass for a good one.
+        environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {})
         command += [sys.executable, "-m", every_kernel.__name__, group.__name__]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=pytestconfig.rootpath)
         return done.returncode, done.stdout + done.stderr
