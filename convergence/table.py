@@ -75,7 +75,7 @@ def config_for(family: str, scale: Scale) -> Any:
     # start 1e-7 apart then end a tenth apart, and no bound could tell a fault from chance.
     row = families.FAMILIES[family]
     changes: dict[str, Any] = {"rms_norm_eps": 0.01} if row.cls("GatedDeltaNet") else {}
-    # Among so few tokens, one that rounding sends to another expert doubles a distance, in the stock model too.
-    if scale.device == "cpu" and row.cls("TopKRouter"):
+    # One token that rounding sends to another expert multiplies a distance, in the stock model too.
+    if row.cls("TopKRouter"):
         changes |= {"num_experts_per_tok": 4, "top_k_experts": 4}
     return models.config_for(family, sizes, **changes | ({"logits_scaling": 1.25} if family == "granite" else {}))
