@@ -22,6 +22,17 @@ def test_it_compiles_as_one_graph(op, launched):
         launched.clear()
 
 
+@pytest.mark.parametrize("op", ["rms_norm", "rope", "attention", "decode_attention", "merge_attention"])
+def test_symbolic_sizes_are_not_taken_for_huge_ones(op, launched):
+    torch.compiler.reset()
+    arguments = calls.ARGUMENTS[op](12, BF16)
+    expected, eager_launches = calls.both_passes(getattr(ops, op), *arguments), launched.copy()
+    launched.clear()
+    function = torch.compile(getattr(ops, op), fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(calls.both_passes(function, *arguments), expected)
+    assert launched and launched == eager_launches
+
+
 def test_one_tensor_may_be_given_twice():
     x = calls.ARGUMENTS["attention"](9, BF16)[0]
     compiled = torch.compile(lambda x: ops.attention(x, x, x), fullgraph=True, backend="aot_eager")

@@ -50,9 +50,8 @@ def attention(
     window = None if window is not None and window >= max(queries, keys) else window
     ranged = key_ranges is not None or document_ids is not None or padding_mask is not None
     shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": size > LARGEST_HEAD}
+    shapes["huge_count"] = queries + keys > LARGEST_COUNT or batch * heads > LARGEST_COUNT
     traits = present(**shapes, window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
-    if queries + keys > LARGEST_COUNT or batch * heads > LARGEST_COUNT:
-        traits = (*traits, "huge_count")
     masks = {"padding_mask": padding_mask, "document_ids": document_ids, "key_ranges": key_ranges}
     run = select("attention", traits, q=q, k=k, v=v, sinks=sinks, **masks)
     key_mask = None if padding_mask is None else _within_reach(padding_mask.bool())

@@ -63,9 +63,7 @@ def merge_attention(outputs: Tensor, lse: Tensor) -> Tensor:
     check.tensor(op, "lse", lse, outputs.shape[:3], (outputs.dtype,))
     check.no_gradient(op, outputs=outputs, lse=lse)
     batch, heads, splits, size = outputs.shape
-    traits: tuple[str, ...] = ("huge_head",) if size > LARGEST_HEAD else ()
-    if batch * heads > LARGEST_COUNT or splits > LARGEST_COUNT:
-        traits = (*traits, "huge_count")
+    traits = present(huge_head=size > LARGEST_HEAD, huge_count=batch * heads > LARGEST_COUNT or splits > LARGEST_COUNT)
     return select(op, traits, outputs=outputs, lse=lse)(outputs, lse)
 
 
@@ -99,9 +97,9 @@ def _decode(
             raise check.OutOfRange(f"{op}: position is {position}; expected 0 to {keys - 1}")
     ranged = lengths is not None or starts is not None or position is not None
     window = None if window is not None and window >= 2**63 else window  # no int64 position is that far from a key
-    traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, huge_head=size > LARGEST_HEAD)
-    if keys + 64 * (splits or 1) > LARGEST_COUNT or batch * heads * (splits or 1) > LARGEST_COUNT:
-        traits = (*traits, "huge_count")
+    huge_count = keys + 64 * (splits or 1) > LARGEST_COUNT or batch * heads * (splits or 1) > LARGEST_COUNT
+    shapes = {"huge_head": size > LARGEST_HEAD, "huge_count": huge_count}
+    traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, **shapes)
     run = select(op, traits, q=q, k=k, v=v, sinks=sinks, **per_row)
     return run(q, k, v, scale, starts, lengths, position, window, softcap, sinks, splits)
 

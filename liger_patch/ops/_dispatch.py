@@ -61,7 +61,8 @@ def fusable(ops: tuple[str, ...], *tensors: Tensor) -> bool:
 
 def present(**options: object) -> tuple[str, ...]:
     """The names of the options in use, as the traits of a call."""
-    return tuple([name for name, value in options.items() if value is not None and value is not False])
+    # By truth, since under torch.compile a comparison of sizes is a symbol, which is never `False`.
+    return tuple([name for name, value in options.items() if isinstance(value, Tensor) or value])
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import WIDEST_ROW, define, first_order_only, select
+from liger_patch.ops._dispatch import WIDEST_ROW, define, first_order_only, present, select
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
@@ -21,9 +21,8 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
     if cos.shape[0] != 1 and cos.shape[0] != batch:
         raise ValueError(f"rope: cos has batch {cos.shape[0]}; expected 1 or {batch}")
     check_rotary_size("rope", "cos", cos.shape[2], size)
-    traits: tuple[str, ...] = ("huge_row",) if size > WIDEST_ROW else ()
-    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-        traits = (*traits, "trained_angles")
+    trained = torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)
+    traits = present(huge_row=size > WIDEST_ROW, trained_angles=trained)
     return select("rope", traits, q=q, k=k, cos=cos, sin=sin)(q, k, cos, sin, bool(interleaved))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_patch import hardware, kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import WIDEST_ROW, define, select
+from liger_patch.ops._dispatch import WIDEST_ROW, define, present, select
 from liger_patch.ops._rope import check_rotary_size
 
 FP8 = torch.float8_e4m3fn
@@ -65,7 +65,7 @@ def rope_cached(
     indexing = {"positions": positions, "offsets": offsets, "slots": slots, "errors": errors, "table": table}
     written = {"q_out": q_out, "k_out": k_out, "k_cache": k_cache, "v_cache": v_cache}
     huge = size > WIDEST_ROW or (v is not None and v.shape[2] > WIDEST_ROW)
-    run = select(op, ("huge_row",) if huge else (), q=q, k=k, v=v, **indexing, **written, **scale_tensors)
+    run = select(op, present(huge_row=huge), q=q, k=k, v=v, **indexing, **written, **scale_tensors)
     if errors is None:
         _check_positions(op, positions if offsets is None else positions.long() + offsets, table)
         if slots is not None and k_cache is not None:
@@ -112,9 +112,7 @@ def mla_rope_fp8(
     scale_tensors = _check_scales(op, q_scale=q_scale, kv_scale=kv_scale)
     check.no_gradient(op, table=table, **given)
     written = {f"{name}_out": tensor for name, tensor in zip(given, outputs, strict=True)}
-    traits = (
-        ("huge_row",) if rotary > WIDEST_ROW or q_nope.shape[2] > WIDEST_ROW or k_nope.shape[-1] > WIDEST_ROW else ()
-    )
+    traits = present(huge_row=rotary > WIDEST_ROW or q_nope.shape[2] > WIDEST_ROW or k_nope.shape[-1] > WIDEST_ROW)
     run = select(op, traits, **given, positions=positions, table=table, errors=errors, **written, **scale_tensors)
     if errors is None:
         _check_positions(op, positions, table)

@@ -42,7 +42,7 @@ def token_logprobs(
     temperature = check.positive(op, "temperature", temperature)
     softcap = check.optional_positive(op, "softcap", softcap)
     entropy, argmax = bool(return_entropy), bool(return_argmax)
-    traits = present(temperature=bool(temperature != 1), softcap=softcap, entropy=entropy, argmax=argmax)
+    traits = present(temperature=temperature != 1, softcap=softcap, entropy=entropy, argmax=argmax)
     run = select(op, traits, hidden=hidden, weight=weight, bias=bias, labels=labels)
     safe, refuse_bad_labels = screened(op, labels, weight.shape[0], ignore_index)
     results = run(hidden, weight, bias, safe, ignore_index, temperature, softcap, entropy, argmax)
