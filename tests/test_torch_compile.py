@@ -22,8 +22,8 @@ def test_it_compiles_as_one_graph(op, launched):
         launched.clear()
 
 
-@pytest.mark.parametrize("op", ["rms_norm", "rope", "attention", "decode_attention", "merge_attention"])
-def test_symbolic_sizes_are_not_taken_for_huge_ones(op, launched):
+@pytest.mark.parametrize("op", calls.ARGUMENTS)
+def test_it_keeps_its_kernels_when_every_size_is_a_symbol(op, launched):
     torch.compiler.reset()
     arguments = calls.ARGUMENTS[op](12, BF16)
     expected, eager_launches = calls.both_passes(getattr(ops, op), *arguments), launched.copy()

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -85,9 +85,12 @@ class OutOfRange(ValueError, IndexError):
     """A label, position or slot points outside its tensor. torch raises IndexError for these."""
 
 
-def in_range(op: str, name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
-    """Raise if any of `wrong` is set. This waits for the device; compiled code asserts on the device instead."""
+def in_range(op: str, name: str, values: Tensor, wrong: Tensor, expected: Callable[[], str]) -> None:
+    """Raise if any of `wrong` is set. This waits for the device; compiled code asserts on the device instead.
+
+    `expected` is a function since torch.compile cannot put a symbolic size into a string.
+    """
     if torch.compiler.is_compiling():
         torch._assert_async(~wrong.any(), f"{op}: {name} is out of range")
     elif not wrong.is_meta and wrong.any():
-        raise OutOfRange(f"{op}: {name} holds {values[wrong][0].item()}; expected {expected}")
+        raise OutOfRange(f"{op}: {name} holds {values[wrong][0].item()}; expected {expected()}")

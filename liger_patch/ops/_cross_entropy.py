@@ -75,7 +75,6 @@ def screened(op: str, labels: Tensor, classes: int, ignore_index: int) -> tuple[
     """
     labels = labels.flatten().long()
     wrong = (labels != ignore_index) & ((labels < 0) | (labels >= classes))
-    expected = f"0 to {classes - 1}, or the ignore_index {ignore_index}"
     answer, arrived = None, None
     if labels.is_cuda and not torch.compiler.is_compiling():
         answer = wrong.any().to("cpu", non_blocking=True)
@@ -85,7 +84,7 @@ def screened(op: str, labels: Tensor, classes: int, ignore_index: int) -> tuple[
         if arrived is not None:
             arrived.synchronize()
         if answer is None or answer:
-            check.in_range(op, "labels", labels, wrong, expected)
+            check.in_range(op, "labels", labels, wrong, lambda: f"0 to {classes - 1}, or the ignore_index {ignore_index}")
 
     return labels.masked_fill(wrong, ignore_index), refuse
 

@@ -70,7 +70,7 @@ def rope_cached(
         _check_positions(op, positions if offsets is None else positions.long() + offsets, table)
         if slots is not None and k_cache is not None:
             capacity = k_cache.shape[0] * k_cache.shape[1]
-            check.in_range(op, "slots", slots, slots >= capacity, f"less than {capacity}")
+            check.in_range(op, "slots", slots, slots >= capacity, lambda: f"less than {capacity}")
     rotated = (q_heads, k_heads, q_out.view(q_heads.shape), k_out.view(k_heads.shape))
     run(*rotated, positions, offsets, table, bool(interleaved), v, k_cache, v_cache, slots, k_scale, v_scale, errors)
     return q_out, k_out
@@ -133,7 +133,7 @@ def _check_positions(op: str, positions: Tensor, table: Tensor) -> None:
     if positions.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{op}: indices cannot be checked while a CUDA graph is captured; pass `errors`")
     wrong = (positions < 0) | (positions >= table.shape[0])
-    check.in_range(op, "positions", positions, wrong, f"0 to {table.shape[0] - 1}")
+    check.in_range(op, "positions", positions, wrong, lambda: f"0 to {table.shape[0] - 1}")
 
 
 def _check_fp8(op: str, device: torch.device) -> None:
