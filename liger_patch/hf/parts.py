@@ -1,5 +1,6 @@
 """Where each part sits in a model, and putting replacements there."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,9 +66,23 @@ def unfit(family: Family, part: str) -> str | None:
 
 
 def place(model: Any, family: Family, part: str) -> Placement:
-    placement = Placement(unfit=unfit(family, part))
-    if placement.unfit:
-        return placement
+    if reason := unfit(family, part):
+        return Placement(unfit=reason)
+    placement = _search(model, family, part)
+    if not placement.modules and not placement.refusals and (names := ", ".join(_displaced(model))):
+        return Placement([], [f"transformers' {names} was replaced after the model was built"])
+    return placement
+
+
+def _displaced(model: nn.Module) -> list[str]:
+    """The model's classes whose names now stand for others. Modules are found by those names, so these are missed."""
+    own = {stock_class(type(module)) for module in model.modules()}
+    own = {cls for cls in own if cls.__module__.startswith("transformers.models.")}
+    return sorted(cls.__name__ for cls in own if getattr(sys.modules[cls.__module__], cls.__name__, cls) is not cls)
+
+
+def _search(model: Any, family: Family, part: str) -> Placement:
+    placement = Placement()
     if part == "loss":
         if head.owner_of_head(model) is not None:
             placement.add(model, _stranger(model, classes(family, part)) or loss.obstacle(model))

@@ -84,7 +84,9 @@ def screened(op: str, labels: Tensor, classes: int, ignore_index: int) -> tuple[
         if arrived is not None:
             arrived.synchronize()
         if answer is None or answer:
-            check.in_range(op, "labels", labels, wrong, lambda: f"0 to {classes - 1}, or the ignore_index {ignore_index}")
+            check.in_range(
+                op, "labels", labels, wrong, lambda: f"0 to {classes - 1}, or the ignore_index {ignore_index}"
+            )
 
     return labels.masked_fill(wrong, ignore_index), refuse
 

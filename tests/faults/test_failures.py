@@ -213,3 +213,23 @@ def test_a_layer_that_liger_kernel_changes_later_runs_op_by_op(imported, caplog)
     on_the_instances(model, None)
     assert_as_stock(tiny(), batch(), model)
     assert "op by op, as liger_kernel has patched" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("RMSNorm", "rms_norm"),
+        ("MLP", "mlp"),
+        ("Attention", "attention"),
+        ("DecoderLayer", "layer"),
+        ("Model", "padding_free"),
+    ],
+)
+def test_a_class_that_is_replaced_after_the_model_was_built_is_named(name, part, monkeypatch):
+    stock, early, late, name = tiny(), patch(tiny()), tiny(), f"Llama{name}"
+    monkeypatch.setattr(modeling_llama, name, type("Mine", (getattr(modeling_llama, name),), {}))
+    assert report(early)[part].notes == (f"transformers' {name} was replaced after the model was built",)
+    with pytest.raises(RuntimeError, match=f"{name} was replaced"):
+        patch(late, strict=True)
+    for model in (early, patch(late)):
+        assert_as_stock(stock, padded(), model)
