@@ -2,19 +2,38 @@
 
 import argparse
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()
 
 
 def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if int(text) >= 1:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text}")
+
+
+def not_negative(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number of 0 or more, got {text}")
+
+
+def above_zero(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number above 0, got {text}")
 
 
 def model_parser(description: str | None) -> argparse.ArgumentParser:
@@ -39,6 +58,25 @@ def training_parser(
     return parser
 
 
+def read_config(model: str) -> Any:
+    _require_file(model, "config.json", "config.json")
+    return AutoConfig.from_pretrained(model)
+
+
+def read_tokenizer(model: str) -> Any:
+    _require_file(model, "tokenizer", "tokenizer*", "vocab*", "*.model")
+    return AutoTokenizer.from_pretrained(model)
+
+
+def _require_file(model: str, what: str, *patterns: str) -> None:
+    """transformers would take a wrong path for a name on the Hub, and missing files for a missing library."""
+    path = Path(model)
+    if not path.exists() and (path.is_absolute() or model.startswith(".")):
+        raise ValueError(f"--model {model} does not exist; expected a folder, or a name on the Hub")
+    if path.is_dir() and not any(any(path.glob(pattern)) for pattern in patterns):
+        raise ValueError(f"--model {model} is a folder with no {what}")
+
+
 @contextlib.contextmanager
 def without_traceback(script: str) -> Iterator[None]:
     """A mistake in the flags or the files ends the run with its message alone."""
@@ -46,6 +84,8 @@ def without_traceback(script: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise SystemExit(f"{script}: {error}") from None
+    except SafetensorError as error:
+        raise SystemExit(f"{script}: a file of weights is damaged, or cannot be written: {error}") from None
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
 from examples.common import ON_GPU, training_run
-from examples.finetune import cut_into_rows, load_config, load_tokenizer, read_documents, text_parser
+from examples.finetune import cut_into_rows, learning_rate, load_config, load_tokenizer, read_documents, text_parser
 from liger_patch import AutoLigerModel, report
 
 
@@ -39,7 +39,7 @@ def train(args: argparse.Namespace, accelerator: Accelerator) -> None:
         model = AutoLigerModel.from_config(config, dtype=torch.float32)
     else:
         model = AutoLigerModel.from_pretrained(args.model, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate or (5e-4 if args.from_scratch else 5e-5))
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate(args))
     loader = DataLoader(list(rows), args.batch_size, shuffle=True)  # type: ignore[arg-type,var-annotated]
     model, optimizer, loader = accelerator.prepare(model.train(), optimizer, loader)
     accelerator.print(f"{accelerator.num_processes} processes, {accelerator.distributed_type.value}\n{report(model)}")

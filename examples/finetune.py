@@ -13,11 +13,19 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import DEFAULT_MODEL, ON_GPU, training_parser, training_run
+from examples.common import (
+    DEFAULT_MODEL,
+    ON_GPU,
+    not_negative,
+    read_config,
+    read_tokenizer,
+    training_parser,
+    training_run,
+)
 from examples.data import Sample, read_samples, read_text, tokenize
 from liger_patch import AutoLigerModel, report
 
@@ -32,7 +40,7 @@ def text_parser(description: str | None, output: str, steps: int, batch_size: in
     data = 'text, or .jsonl or .json with "text", "messages", or "prompt" and "completion"; else the Python reference'
     length = 1024 if ON_GPU else 256
     parser = training_parser(description, data=data, output=output, steps=steps, batch_size=batch_size, length=length)
-    parser.add_argument("--learning-rate", type=float, help="else 5e-5, or 5e-4 from scratch")
+    parser.add_argument("--learning-rate", type=not_negative, help="else 5e-5, or 5e-4 from scratch")
     parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
     return parser
 
@@ -41,6 +49,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = text_parser(__doc__, "finetuned", steps=40 if ON_GPU else 20, batch_size=8 if ON_GPU else 2)
     parser.add_argument("--compare", action="store_true", help="also train the stock model, and print both")
     return parser.parse_args()
+
+
+def learning_rate(args: argparse.Namespace) -> float:
+    return (5e-4 if args.from_scratch else 5e-5) if args.learning_rate is None else args.learning_rate
 
 
 def read_documents(path: Path | None) -> list[Sample]:
@@ -54,12 +66,12 @@ def read_documents(path: Path | None) -> list[Sample]:
 def load_config(args: argparse.Namespace) -> Any:
     if args.from_scratch and args.model == DEFAULT_MODEL:
         return AutoConfig.for_model(**DEFAULT_ARCHITECTURE)
-    return AutoConfig.from_pretrained(args.model)
+    return read_config(args.model)
 
 
 def load_tokenizer(args: argparse.Namespace, config: Any, documents: list[Sample]) -> Any:
     if not args.from_scratch:
-        return AutoTokenizer.from_pretrained(args.model)
+        return read_tokenizer(args.model)
     learnt, texts = ByteLevelBPETokenizer(), [document.text for document in documents]
     learnt.train_from_iterator(texts, min(config.vocab_size, 8192), show_progress=False, special_tokens=["<end>"])
     config.vocab_size = max(config.vocab_size, learnt.get_vocab_size())
@@ -110,7 +122,7 @@ def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
         max_steps=args.steps,
         per_device_train_batch_size=args.batch_size,
         per_device_eval_batch_size=args.batch_size,
-        learning_rate=args.learning_rate or (5e-4 if args.from_scratch else 5e-5),
+        learning_rate=learning_rate(args),
         warmup_steps=args.steps // 10,
         logging_steps=max(1, args.steps // 10),
         bf16=ON_GPU and torch.cuda.is_bf16_supported(),

@@ -10,11 +10,11 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import ON_GPU, positive, training_parser, training_run
+from examples.common import ON_GPU, not_negative, positive, read_tokenizer, training_parser, training_run
 from examples.data import Chat, Sample, blaming, from_chat, read_samples, require_two, tokenize
 from liger_patch import AutoLigerModel, report
 
@@ -32,7 +32,7 @@ def adapter_parser(description: str | None, data: str, output: str) -> argparse.
 def parse_arguments() -> argparse.Namespace:
     data = 'JSONL or JSON with "messages", "prompt" and "completion", or "text"; else the Python reference'
     parser = adapter_parser(__doc__, data, "adapter")
-    parser.add_argument("--learning-rate", type=float, default=3e-4, help="at its peak")
+    parser.add_argument("--learning-rate", type=not_negative, default=3e-4, help="at its peak")
     parser.add_argument("--dropout", type=float, default=0.0, help="on the adapters' inputs")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations, to save memory")
     args = parser.parse_args()
@@ -62,7 +62,7 @@ def read_chats(path: Path) -> list[Sample]:
 
 
 def load_tokenizer(model: str, pad_token: str | None) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = read_tokenizer(model)
     if (pad_token := pad_token or tokenizer.pad_token) is None:
         raise ValueError(f"the tokenizer of {model} has no pad token; pass --pad-token, such as its end-of-text token")
     if pad_token not in tokenizer.get_vocab():
@@ -97,8 +97,6 @@ def label(sample: Sample, tokenizer: Any, specials: list[str]) -> list[Row]:
     if not (chat := sample.chat):
         tokens = tokenize(sample, tokenizer)
         return [{"input_ids": tokens, "labels": tokens}]
-    if not tokenizer.chat_template:
-        raise ValueError(f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model")
     answers: dict[str, list[tuple[int, int]]] = {}  # from a row's text to its answers' ranges of characters
     for count in range(len(chat), sample.prompt_turns, -1):
         if chat[count - 1]["role"] == "assistant":
@@ -117,6 +115,8 @@ def label(sample: Sample, tokenizer: Any, specials: list[str]) -> list[Row]:
 
 def encode(chats: list[Sample], tokenizer: Any, length: int) -> list[list[Row]]:
     """Each chat's rows, cut at `length`."""
+    if not tokenizer.chat_template and any(sample.chat for sample in chats):
+        raise ValueError(f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model")
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     encoded, shortened = [], 0
     for chat in chats:

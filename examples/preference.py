@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import math
 import random
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from transformers import DataCollatorForSeq2Seq, set_seed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import ON_GPU
+from examples.common import ON_GPU, above_zero
 from examples.data import Sample, from_pair, read_pairs, require_two
 from examples.lora_chat import Row, adapter_parser, encode, load_tokenizer, run
 from liger_patch import AutoLigerModel, ops
@@ -29,12 +28,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--learning-rate", type=above_zero, default=1e-4, help="constant")
     parser.add_argument("--beta", type=above_zero, default=0.1, help="higher keeps the model nearer to the reference")
     return parser.parse_args()
-
-
-def above_zero(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a finite number above 0, got {text}")
-    return float(text)
 
 
 def sums() -> list[tuple[Sample, Sample]]:
@@ -59,9 +52,16 @@ def collate(pairs: list[tuple[Row, Row]], tokenizer: Any, device: torch.device) 
 def answer_logprobs(model: Any, batch: Batch) -> Tensor:
     """The log-probability of each row's answer. The decoder is called alone, so that no logits are formed."""
     hidden = model.get_decoder()(batch["input_ids"], batch["attention_mask"], use_cache=False).last_hidden_state
-    head, softcap = model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
-    labels = batch["labels"][:, 1:]
-    return ops.token_logprobs(hidden[:, :-1], head.weight, labels, bias=head.bias, softcap=softcap).sum(1)
+    head, labels = model.get_output_embeddings(), batch["labels"][:, 1:]
+    return ops.token_logprobs(hidden[:, :-1], head.weight, labels, bias=head.bias, **after_head(model.config)).sum(1)
+
+
+def after_head(config: Any) -> dict[str, Any]:
+    """What the model does to its logits: Gemma caps them, and Granite divides them."""
+    if config.model_type not in ("paligemma", "gemma3"):  # these two ignore their language model's cap
+        config = config.get_text_config()
+    softcap = getattr(config, "final_logit_softcapping", None)
+    return {"softcap": softcap, "temperature": getattr(config, "logits_scaling", 1.0)}
 
 
 def dpo_losses(model: Any, batch: Batch, beta: float) -> Tensor:

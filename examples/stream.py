@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
-from examples.common import ON_GPU, model_parser, positive, without_traceback
+from examples.common import ON_GPU, model_parser, positive, read_tokenizer, without_traceback
 from liger_patch import AutoLigerModel
 
 
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=positive, default=200, help="the most that an answer may have")
     args = parser.parse_args()
     with without_traceback("stream"):
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        tokenizer = read_tokenizer(args.model)
         model = AutoLigerModel.from_pretrained(args.model, dtype="auto" if ON_GPU else torch.float32)
     model.to("cuda" if ON_GPU else "cpu")
 
@@ -30,6 +30,8 @@ def main() -> None:
             )
         else:
             inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+        if not inputs["input_ids"].numel():
+            raise SystemExit(f"stream: the prompt {prompt!r} has no tokens, so there is nothing to continue")
         streamer, start = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True), time.perf_counter()
         output = model.generate(**inputs.to(model.device), max_new_tokens=args.tokens, streamer=streamer)
         count = output.shape[1] - inputs["input_ids"].shape[1]

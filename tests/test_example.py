@@ -1,4 +1,5 @@
 import concurrent.futures
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -56,6 +57,39 @@ def test_a_mistake_ends_the_run_before_the_model_is_looked_for(script, options, 
         run(script, f"--model ./model {options}", tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("script", [finetune, lora_chat, preference, stream])
+@pytest.mark.parametrize(
+    ("model", "complaint"),
+    [
+        ("./absent", "does not exist"),
+        ("weights", "a folder with no tokenizer"),
+        ("cut", "a file of weights is damaged"),
+    ],
+)
+def test_a_model_that_cannot_be_read_is_explained(script, model, complaint, tmp_path, monkeypatch):
+    for folder in ("weights", "cut"):
+        tiny(num_hidden_layers=1).save_pretrained(tmp_path / folder)
+    tokenizer_with().save_pretrained(tmp_path / "cut")
+    os.truncate(tmp_path / "cut/model.safetensors", 999)
+    saved(tmp_path, *[{"prompt": "Hi", "chosen": "Yes", "rejected": "No", "completion": "Yes"}] * 20)
+    with pytest.raises(SystemExit, match=complaint):
+        run(script, f"--model {model}" + " --data a.jsonl --length 64" * (script is not stream), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+@pytest.mark.parametrize("options", ["--steps abc", *(f"--learning-rate {x}" for x in ("-1", "inf", "nan", "abc"))])
+def test_a_bad_number_is_refused_at_once(script, options, tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run(script, options, tmp_path, monkeypatch)
+    assert f"{options.split()[0]}: expected a" in capsys.readouterr().err
+
+
+def test_a_learning_rate_of_zero_is_not_taken_for_none():
+    parser = finetune.text_parser(None, "out", 1, 1)
+    rates = [finetune.learning_rate(parser.parse_args(flags)) for flags in ([], ["--learning-rate", "0"])]
+    assert rates == [5e-5, 0]
+
+
 def test_it_trains_as_stock_does_and_saves_what_stock_loads(tmp_path, monkeypatch, capsys, backend, pytestconfig):
     backend("triton" if ON_GPU else "torch")
     config_for("qwen3", vocab_size=400, num_hidden_layers=1).save_pretrained(tmp_path / "config")
@@ -90,3 +124,6 @@ def test_the_stream_prints_stocks_answer(tmp_path, monkeypatch, capsys, launched
     run(stream, "w7 --model . --tokens 3", tmp_path, monkeypatch)
     expected = model.generate(tensor([[7]]), max_new_tokens=3)[0, 1:]
     assert capsys.readouterr().out == tokenizer.decode(expected) + "\n" and "decode_partials" in launched
+    monkeypatch.setattr(sys, "argv", ["stream.py", "", "--model", "."])
+    with pytest.raises(SystemExit, match="has no tokens"):
+        stream.main()

@@ -123,7 +123,7 @@ def test_text_is_labelled_throughout_and_a_prompt_nowhere(record, template, expe
     ("tokenizer", "options", "complaint"),
     [
         ({}, "--data a.jsonl", "a.jsonl: found 1 to train on"),
-        ({"template": None}, "", "no chat template"),
+        ({"template": None}, "", "^lora_chat: model has no chat template"),
         ({"pad_token": None}, "", "no pad token"),
         ({"pad_token": None}, "--pad-token <unheard>", "not a token"),
         ({"pad_token": None}, "--pad-token <end> --length 2", "Python reference.*--length 2"),

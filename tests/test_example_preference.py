@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from examples import data, preference
 from liger_patch import patch
+from tests.hf import test_families
 from tests.hf.models import assert_same, gradients, tiny, with_lora
 from tests.support import DEVICE, ON_GPU
 from tests.test_example_data import saved
@@ -38,6 +39,17 @@ def test_a_batch_labels_each_chosen_answer_and_then_its_rejected_one():
     pairs = [PAIRS[0], {"prompt": chat("a", "b", "c"), "chosen": chat("c", "yes")[1:], "rejected": "Thanks, no"}]
     labelled = [tokenizer.decode(row[row >= 0]) for row in batch_of(pairs, tokenizer)["labels"]]
     assert labelled == ["yes<end>", "Thanks, no<end>"] * 2
+
+
+@pytest.mark.parametrize("family", ["granite", "gemma3", "paligemma", "gemma3n", "gemma4"])
+def test_what_a_family_does_to_its_logits_counts(family, backend):
+    backend("torch")
+    model, tokens = test_families.tiny(family), torch.arange(10, 22, device=DEVICE)[None]
+    text = model.config.get_text_config()
+    setattr(text, *(("logits_scaling", 0.1) if family == "granite" else ("final_logit_softcapping", 0.05)))
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    expected = -F.cross_entropy(model(**batch).logits[0, :-1], tokens[0, 1:], reduction="sum")
+    torch.testing.assert_close(preference.answer_logprobs(model, batch | {"labels": tokens})[0], expected)
 
 
 def test_the_loss_and_gradients_are_those_of_full_stock_logits(launched):
