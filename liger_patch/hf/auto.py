@@ -28,7 +28,7 @@ class AutoLigerModel:
             hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
             config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0]
             auto = _auto_class(config.get("model_type"))
-        kwargs.setdefault("use_kernels", False)  # transformers' hub kernels would take the places of ours
+        kwargs.setdefault("use_kernels", False)  # the Hub's kernels would be downloaded only to be replaced
         return patch(auto.from_pretrained(pretrained_model_name_or_path, *args, **kwargs), **ours)
 
     @classmethod

@@ -8,21 +8,21 @@ from torch import nn
 from transformers import PreTrainedModel
 
 
-class Norm(NamedTuple):
+class NormKind(NamedTuple):
     """The keywords of `ops.rms_norm`."""
 
     offset: float
     cast_first: bool
 
 
-LLAMA_NORM, GEMMA_NORM, WIDE_NORM = Norm(0.0, True), Norm(1.0, False), Norm(0.0, False)
+LLAMA_NORM, GEMMA_NORM, WIDE_NORM = NormKind(0.0, True), NormKind(1.0, False), NormKind(0.0, False)
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     prefix: str  # of its class names
-    norm: Norm = LLAMA_NORM
+    norm: NormKind = LLAMA_NORM
     rope: str = "halves"  # a key of `rotary.KINDS`
     layer: str | None = None  # why the fused layer does not fit, if it does not
     shape: str | None = None  # why its decoder must see each batch in the caller's shape, if it must

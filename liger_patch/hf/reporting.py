@@ -46,7 +46,10 @@ class Report:
     entries: tuple[Entry, ...]
 
     def __getitem__(self, part: str) -> Entry:
-        return {entry.part: entry for entry in reversed(self.entries)}[part]
+        for entry in self.entries:
+            if entry.part == part:
+                return entry
+        raise KeyError(f"this report has no part {part!r}; it has {', '.join(each.part for each in self.entries)}")
 
     def __str__(self) -> str:
         lines = []

@@ -79,8 +79,8 @@ def head_rope_forward(
 def head_rope_backward(
     dqkv: tl.tensor, partial_dgains: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_gain: tl.tuple, k_gain: tl.tuple, tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    CAST_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     let_next_kernel_start()
     HEADS: tl.constexpr = Q_HEADS + KV_HEADS
@@ -143,6 +143,6 @@ def backward(
         programs = max(1, programs // (heads + kv_heads)) * (heads + kv_heads)
     partial = qkv.new_empty(programs, 2 * size, dtype=torch.float32) if train_gains else None
     launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *map(strided, gains or (None, None)),
-           tokens, cos.numel() // size, *norm, heads, kv_heads, size, tile.rows, power_of_two(size // 2), stages,
+           tokens, cos.numel() // size, *norm[:2], heads, kv_heads, size, tile.rows, power_of_two(size // 2), stages,
            num_warps=tile.warps)
     return (None, None) if partial is None or gains is None else sum_rows(partial, gains[0].dtype).chunk(2)

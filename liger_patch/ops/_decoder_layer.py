@@ -9,9 +9,8 @@ from torch import Tensor
 from liger_patch import registry
 from liger_patch.ops import _layer_passes as passes
 from liger_patch.ops._attention import LARGEST_HEAD
-from liger_patch.ops._dispatch import KERNEL_DTYPES, autocast_dtype, first_order_only
+from liger_patch.ops._dispatch import KERNEL_DTYPES, WIDEST_ROW, autocast_dtype, first_order_only
 from liger_patch.ops._layer_passes import Call
-from liger_patch.ops._rms_norm import WIDEST_ROW
 from liger_patch.reference import layer as reference
 from liger_patch.reference.layer import BEFORE_ATTENTION, BEFORE_MLP, GAINS, OF_K, OF_Q, Positions, Settings
 

@@ -10,13 +10,13 @@ from liger_patch.ops._dispatch import first_order_only, fusable
 from liger_patch.ops._glu import swiglu
 from liger_patch.ops._rms_norm import rms_norm
 
-WIDEST_ROW = 8192
+WIDEST_HEAD = 8192
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`rms_norm(x, weight) * silu(gate)`, in the dtype of `x`."""
     width = x.shape[-1]
-    fits = x.shape == gate.shape and weight.shape == (width,) and width <= WIDEST_ROW
+    fits = x.shape == gate.shape and weight.shape == (width,) and width <= WIDEST_HEAD
     if not (fits and fusable(("rms_norm", "swiglu"), x, gate, weight)):
         return swiglu(gate.to(torch.promote_types(gate.dtype, torch.float32)), rms_norm(x, weight, eps)).to(x.dtype)
     return _GatedNorm.apply(x.reshape(-1, width), gate.reshape(-1, width), weight, float(eps)).view(x.shape)
