@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from liger_patch.hf import dense_masks, kept, masks, survey, whole_batch
-from liger_patch.hf.attachment import runs_ours
+from liger_patch.hf import dense_masks, flash, kept, masks, survey, whole_batch
+from liger_patch.hf.attachment import is_attached, runs_ours
 from liger_patch.hf.inspection import reaches_class_forward
 from liger_patch.hf.provenance import callees
 from liger_patch.hf.rebinding import rebind
@@ -81,13 +81,15 @@ def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
     )
 
 
+def takes_keywords(decoder: Any) -> bool:
+    """Whether keywords of ours would reach our `forward`, or at least do no harm to one that was put in front of it."""
+    if not is_attached(decoder):
+        return False
+    others = [vars(decoder).get("forward"), vars(decoder).get("_old_forward")]
+    others.append(None if runs_ours(decoder) else decoder._liger_snapshot.cls.forward)
+    signatures = (inspect.signature(each, follow_wrapped=False) for each in filter(None, others))
+    return all(any(each.kind is each.VAR_KEYWORD for each in found.parameters.values()) for found in signatures)
+
+
 def _obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
-    if masks.loaded_with_flash(decoder.config):
-        # Flash attention finds packed documents by itself. We find them only by the positions that reach the mask.
-        positions, reach = call.get("position_ids"), decoder._liger_masks_by_position
-        by_lengths = call.get("cu_seq_lens_q") is not None
-        if by_lengths and not (survey.is_matrix(positions) and decoder._liger_any_shape and reach):
-            return "packed documents came as cu_seq_lens, without position_ids that the mask would follow"
-        if not reach and masks.restarts(positions, call.get("attention_mask")):
-            return "position_ids restart, and this model's mask does not follow them"
-    return masks.obstacle(decoder)
+    return flash.obstacle(decoder, call) or masks.obstacle(decoder)

@@ -129,6 +129,10 @@ def _call(layer: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> C
     if isinstance(found := read_for(layer, x), str):
         warn_once(f"a layer runs op by op, as {found}")
         return None
+    # With gradients this call would keep its cache and draw PEFT's masks, and a recomputation needs the same ones.
+    cached = masks.cache_of(keywords) is not None and not (layer.gradient_checkpointing and layer.training)
+    if cached and any(adapter and adapter.dropout for adapter in found[1].adapters):
+        return None
     mask, (cos, sin) = keywords["attention_mask"], keywords["position_embeddings"]
     if not layer._modules["self_attn"].__dict__.get("use_rope", True):  # every fourth of SmolLM3's
         cos, sin = torch.ones_like(cos), torch.zeros_like(sin)

@@ -145,6 +145,8 @@ def _watchful_step(model: Any, stepper: Stepper, graphed: bool) -> Callable[[tor
 def _call_obstacle(
     model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inputs: dict[str, Any]
 ) -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are on"
     outputs = ("output_attentions", "output_hidden_states")
     if any(getattr(config, x) or inputs.get(x) for x in outputs) or config.prefill_chunk_size or config.is_assistant:
         return "the call asks for attentions, hidden states, a chunked prefill or assistance"

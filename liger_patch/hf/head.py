@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from liger_patch.hf import decoder, generation, keyless, loss, masks, padding_free, sharding, survey
-from liger_patch.hf.attachment import is_attached, twin_of
+from liger_patch.hf.attachment import twin_of
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.inspection import has_only_plumbing, is_bare, linear_obstacle
 from liger_patch.hf.layout import Layout
@@ -20,7 +20,7 @@ from liger_patch.log import warn_once
 def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
     """`checked` says that `forward` is the family's own, and so hands unknown keywords down."""
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
-    knows_keywords = stock.forward if checked or stock.forward.__module__.startswith("transformers.") else None
+    original, knows_keywords = stock.forward, checked or stock.forward.__module__.startswith("transformers.")
 
     # What to fuse is read from the model at each call: accelerate's autocast wrapper keeps this function for good.
     @functools.wraps(stock.forward)
@@ -31,7 +31,10 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if stock.forward is knows_keywords and is_attached(decoder_of(self)):
+        if stock.forward is not original:
+            warn_once(f"loss is left alone: the forward of {stock.__name__} was replaced after patching")
+            return stock.forward(self, *args, **kwargs)
+        if knows_keywords and decoder.takes_keywords(decoder_of(self)):
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
             kwargs |= _for_the_decoder(self, given)
         loss_op = self.__dict__.get("_liger_loss")

@@ -11,9 +11,10 @@ from torch.overrides import _get_current_function_mode_stack
 
 from liger_patch.hf import hub_kernels
 from liger_patch.hf.attachment import is_attached, runs_ours, stock_class, unwrapped
-from liger_patch.hf.provenance import own_forward
+from liger_patch.hf.provenance import home_of, own_forward
 
 _PLUMBING = ("torch.distributed.fsdp.", "torch.distributed._composable.", "accelerate.hooks")
+_AUTOCAST = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 _LINEAR_FORWARD = own_forward(nn.Linear)
 
 
@@ -34,16 +35,19 @@ def reaches_class_forward(module: nn.Module) -> bool:
     own = _behind_trls_head(module.__dict__.get("_old_forward") or module.__dict__.get("forward"))
     if own is None or getattr(own, "__func__", None) is type(module).forward:
         return True
-    return hasattr(getattr(module.__dict__.get("_original_forward"), "__func__", None), "_liger_reads_options")
+    if "_original_forward" not in module.__dict__:
+        return False
+    while home_of(own) in _AUTOCAST and hasattr(own, "__wrapped__"):
+        own = _behind_trls_head(own.__wrapped__)
+    return home_of(own) == "liger_patch.hf.head"  # that `forward` stays right whatever the class has become since
 
 
 def _behind_trls_head(forward: Any) -> Any:
     """TRL's trainers wrap a model's `forward`, and hand on every call that does not ask for their own loss head."""
-    function = getattr(forward, "__func__", None)
-    while getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+    while inspect.isroutine(forward) and home_of(forward).startswith("trl."):
         if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
             break
-        forward, function = inner, getattr(inner, "__func__", None)
+        forward = inner
     return forward
 
 

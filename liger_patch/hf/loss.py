@@ -20,6 +20,10 @@ _STOCK_LOSS = None if is_foreign(loss_utils.ForCausalLMLoss) else loss_utils.For
 def obstacle(model: Any) -> str | None:
     if model.loss_function is not _STOCK_LOSS:
         return "the model has a loss_function of its own"
+    # Our loss is bound to a twin of the model, on which such code would lose its state and find no real head.
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and not hasattr(cls, "_liger_recipe"))
+    if owner.__module__.startswith("transformers.") and is_foreign(vars(owner)["forward"]):
+        return f"the forward of {owner.__name__} has been replaced"
     return "transformers' cross-entropy has been replaced" if is_foreign(loss_utils.fixed_cross_entropy) else None
 
 

@@ -10,17 +10,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import masking_utils
-from transformers.integrations.flash_attention import flash_attention_forward
-from transformers.integrations.flex_attention import flex_attention_forward
+from transformers import masking_utils, modeling_flash_attention_utils
+from transformers.integrations import flash_attention, flex_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from liger_patch.hf.inspection import may_edit_the_mask, reaches_class_forward
 from liger_patch.hf.layout import Layout
+from liger_patch.hf.provenance import is_foreign
 from liger_patch.log import warn_once
 
-_PLAIN_IMPLEMENTATIONS = (sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
+_FLASH, _FLEX = flash_attention.flash_attention_forward, flex_attention.flex_attention_forward
+# Libraries for packing and for sequence parallelism replace these, inside an attention function that stays the same.
+_FLASH_HELPERS = (
+    "_flash_attention_forward", "_upad_input", "_get_unpad_data", "_is_packed_sequence", "_prepare_from_posids",
+    "prepare_fa_kwargs_from_position_ids",
+)  # fmt: skip
 BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
@@ -50,7 +55,7 @@ def obstacle(decoder: Any, causal: bool = True) -> str | None:
     """Why the layers cannot be given compact masks, or `causal` ones, if they cannot. This runs at every call."""
     name = decoder.config._attn_implementation
     if not is_replaceable(ALL_ATTENTION_FUNCTIONS.get(name)):
-        return f"the implementation {name!r} is not one of transformers' plain ones"
+        return f"the implementation {name!r} is not one of transformers' plain ones, or calls replaced code"
     for layer in decoder.layers:
         attention: Any = getattr(layer, "self_attn", None)
         if attention is None and (hasattr(layer, "linear_attn") or hasattr(layer, "cross_attn")):
@@ -66,7 +71,21 @@ def obstacle(decoder: Any, causal: bool = True) -> str | None:
 
 def is_replaceable(function: Any) -> bool:
     """Whether it computes attention and nothing else; None is eager. Another may page a cache or talk to other GPUs."""
-    return function is None or any(function is plain for plain in _PLAIN_IMPLEMENTATIONS)
+    if function is _FLASH or function is _FLEX:
+        return _has_own_helpers(function is _FLASH)
+    return function is None or (function is sdpa_attention_forward and _has_own_sdpa())
+
+
+@torch.compiler.assume_constant_result
+def _has_own_sdpa() -> bool:
+    return F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+
+
+@torch.compiler.assume_constant_result
+def _has_own_helpers(flash: bool) -> bool:
+    modules = (flash_attention, modeling_flash_attention_utils) if flash else (flex_attention,)
+    names = _FLASH_HELPERS if flash else ("compile_friendly_flex_attention",)
+    return not any(is_foreign(getattr(module, name, None)) for module in modules for name in names)
 
 
 def build(builder: Callable[..., Any], **arguments: Any) -> Any:

@@ -33,12 +33,16 @@ def reads(cls: Any, attribute: str) -> bool:
     return attribute in inspect.unwrap(cls.forward).__code__.co_names
 
 
+def home_of(function: Any) -> str:
+    """The module in which it was written. `__module__` is often copied."""
+    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
 def is_foreign(function: Any) -> bool:
-    """Whether it, or a wrapper around it, was written outside torch and transformers. `__module__` is often copied."""
+    """Whether it, or a wrapper around it, was written outside torch and transformers."""
     function = undecorated(function) if isinstance(function, nn.Module) else function
     while function is not None:
-        home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-        if home.partition(".")[0] not in _LIBRARIES:
+        if home_of(function).partition(".")[0] not in _LIBRARIES:
             return True
         function = getattr(function, "__wrapped__", None)
     return False

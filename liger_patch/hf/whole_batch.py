@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_patch import registry
 from liger_patch.hf import decoder_layer, kept, masks, padding_free, survey
@@ -38,7 +38,9 @@ def fits(decoder: Any, call: dict[str, Any]) -> bool:
 
 def builds_cache(decoder: Any, call: dict[str, Any]) -> bool:
     asked = getattr(decoder.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
-    return bool(asked) and not (decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
+    if not (asked and decoder.gradient_checkpointing and decoder.training):
+        return bool(asked)
+    return not (_may_get_gradients(decoder) if call.get("use_cache") is None else torch.is_grad_enabled())
 
 
 def run(
@@ -85,9 +87,16 @@ def run(
 
 def _is_watchable(decoder: Any, call: dict[str, Any]) -> bool:
     """Whether a backward pass will show if anything used the dropped positions. A teacher model gets none."""
-    if not torch.is_grad_enabled() or _asks_for(decoder, call, "output_hidden_states"):
+    if not _may_get_gradients(decoder) or _asks_for(decoder, call, "output_hidden_states"):
         return False
     return call["inputs_embeds"].requires_grad or any(each.requires_grad for each in decoder.parameters())
+
+
+def _may_get_gradients(decoder: Any) -> bool:
+    """Now, or when the pass is repeated from the same seed, as in GradCache. Both must then draw the same dropout."""
+    if torch.is_grad_enabled():
+        return True
+    return decoder.training and any(isinstance(x, nn.Dropout) and x.training and x.p for x in decoder.modules())
 
 
 def _layout(decoder: Any, x: Tensor, inputs: Survey, as_if_cached: bool) -> Layout:

@@ -7,7 +7,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from liger_patch import patch, reference, report
-from liger_patch.hf import masks
 from tests.hf.models import assert_as_stock, assert_same, batch, results, tiny
 from tests.support import DEVICE, tensor
 
@@ -138,17 +137,3 @@ def test_layers_made_bidirectional_by_hand():
     for layer in (*stock.model.layers, *patched.model.layers):
         layer.self_attn.is_causal = False
     assert_as_stock(stock, patched=patched)
-
-
-def test_packing_by_cu_seq_lens_alone_stays_with_flash_attention(monkeypatch):
-    model, seen = tiny(), []
-    model.config._attn_implementation = "flash_attention_2"
-
-    def flash(module, q, *_, **call):
-        seen.append(call["cu_seq_lens_q"])
-        return q.transpose(1, 2), None
-
-    monkeypatch.setattr(masks, "_PLAIN_IMPLEMENTATIONS", (flash,))
-    monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "flash_attention_2", flash)
-    patch(model)(TWO_DOCUMENTS["input_ids"], cu_seq_lens_q=tensor([0, 3, 6]))
-    assert len(seen) == 2

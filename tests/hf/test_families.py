@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
-from transformers.integrations import flash_attention
 
 import liger_patch
 from convergence import models
@@ -246,7 +245,8 @@ def test_documents_packed_for_flash_attention_stay_apart_or_go_to_it(family, len
     if not lengths and "vl" in family:
         pytest.skip("flash attention is not given these positions either")
     model, tokens = patch(tiny(family)), batch()["input_ids"][:1].clamp(min=4)
-    monkeypatch.setattr(flash_attention, "_flash_attention_forward", mock.Mock(side_effect=InterruptedError))
+    loader = "transformers.modeling_flash_attention_utils.lazy_import_flash_attention"
+    monkeypatch.setattr(loader, mock.Mock(side_effect=InterruptedError))
     model.config.get_text_config()._attn_implementation_internal = "flash_attention_2"
     packing = {"position_ids": torch.arange(14, device=DEVICE)[None] % 7}
     packing |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), tensor([0, 7, 14], torch.int32)) if lengths else {}

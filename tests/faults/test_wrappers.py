@@ -1,0 +1,112 @@
+"""A user's code around the model's `forward` or `generate`, and passes that are run twice from one seed."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from transformers import LlamaForCausalLM, LlamaModel
+
+from liger_patch import patch, report
+from tests.faults.twins import inputs, patched_model, step, stock_model, untouched
+from tests.hf.models import assert_same, batch, gradients, tiny, with_lora
+from tests.support import ON_GPU
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_forward_replaced_on_the_class_gets_the_real_model(when, monkeypatch):
+    original, stock, model = LlamaForCausalLM.forward, stock_model(), patched_model()
+
+    @functools.wraps(original)
+    def with_a_growing_penalty(self, *args, **kwargs):
+        output = original(self, *args, **kwargs)
+        if hasattr(self, "calls"):
+            self.calls += 1
+            output.loss = output.loss + self.calls * self.lm_head.weight.square().mean()
+        return output
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", with_a_growing_penalty)
+    model = patch(stock_model()) if when == "before" else model
+    stock.calls = model.calls = 0
+    for _ in range(2):
+        assert_same(step(model), step(stock))
+    assert model.calls == 2 and "has been replaced" in report(model)["loss"].notes[0]
+
+
+@pytest.mark.parametrize("place", ["instance", "class"])
+def test_a_decoder_that_takes_no_further_keywords(place, monkeypatch):
+    model, expected = patched_model(), untouched("llama")
+    inner = type(model.model).forward if place == "instance" else LlamaModel.forward
+
+    def forward(
+        self, input_ids, attention_mask, position_ids, inputs_embeds, use_cache, past_key_values=None, cache=None
+    ):
+        return inner(self, input_ids=input_ids, attention_mask=attention_mask, use_cache=use_cache)
+
+    if place == "instance":
+        model.model.forward = functools.partial(forward, model.model)
+    else:
+        monkeypatch.setattr(LlamaModel, "forward", forward)
+    assert_same(step(model), expected)
+
+
+@pytest.mark.parametrize("when", ["before", "after", "never"])
+def test_a_wrapper_beside_accelerates_runs_at_each_token(when, request):
+    request.addfinalizer(lambda: AcceleratorState._reset_state(True))
+    AcceleratorState._reset_state(True)
+    model, calls = patched_model(), []
+
+    def wrap():
+        inner = model.forward.__func__
+
+        @functools.wraps(inner)
+        def forward(*args, **kwargs):
+            calls.append(output := inner(*args, **kwargs))
+            output.logits[..., 10 + len(calls)] += 100
+            return output
+
+        model.forward = forward.__get__(model)
+
+    if when == "before":
+        wrap()
+    model = Accelerator(cpu=not ON_GPU, mixed_precision="bf16").prepare(model).eval()
+    if when == "after":
+        wrap()
+    tokens = model.generate(batch()["input_ids"][:1], max_new_tokens=4, do_sample=False)[0, 14:].tolist()
+    assert (tokens == [11, 12, 13, 14], report(model)["generate"].modules) == (when != "never", when == "never")
+
+
+@pytest.mark.parametrize("kind", ["llama", "lora"])
+def test_generate_with_gradients_gives_them(kind):
+    found, options = [], {"do_sample": False, "output_scores": True, "return_dict_in_generate": True}
+    for model in (patched_model(kind).eval(), stock_model(kind).eval()):
+        inner = model.get_base_model() if kind == "lora" else model
+        output = inspect.unwrap(type(inner).generate)(inner, batch()["input_ids"], max_new_tokens=3, **options)
+        torch.stack(output.scores).log_softmax(-1).amax(-1).sum().backward()
+        found.append(gradients(model))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("use_cache", [None, False, True])
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_a_seed_gives_the_same_dropout_with_and_without_gradients(use_cache, labelled, checkpointing):
+    """GradCache and a reentrant checkpoint around the model rely on it."""
+    model, call = patch(with_lora(tiny(attention="sdpa"), lora_dropout=0.25)).train(), inputs(use_cache=use_cache)
+    if checkpointing and labelled and use_cache:
+        pytest.skip("the padding is kept for the cache, which only the pass without gradients may build")
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def logits(seed, grad):
+        torch.manual_seed(seed)
+        with torch.set_grad_enabled(grad):
+            output = model(**call | ({} if labelled else {"labels": None}))
+            return output.logits[call["attention_mask"].bool()].detach()
+
+    first = logits(5, False)
+    for _ in range(3):  # the later ones run on graphs
+        assert_same({0: logits(5, True)}, {0: first})
+    assert not torch.allclose(logits(6, True), first, atol=1e-2)
