@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from liger_patch.hf import dense_masks, flash, kept, masks, survey, whole_batch
+from liger_patch.hf import dense_masks, flash, kept, keyless, masks, survey, whole_batch
 from liger_patch.hf.attachment import is_attached, runs_ours
 from liger_patch.hf.inspection import reaches_class_forward
 from liger_patch.hf.provenance import callees
@@ -26,7 +26,9 @@ def decoder_members(
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         surveyed = kwargs.pop(survey.KEYWORD, None)
-        call = dict(zip(parameters, args, strict=False)) | kwargs
+        positional = dict(zip(parameters, args, strict=False))
+        kwargs |= keyless.picked_up(kwargs.get("attention_mask", positional.get("attention_mask")))
+        call = positional | kwargs
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             kept.release(self, training=False)
         reason, usual = _obstacle(self, call), len(call) == len(args) + len(kwargs)

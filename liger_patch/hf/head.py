@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from liger_patch.hf import decoder, generation, keyless, loss, masks, padding_free, sharding, survey
-from liger_patch.hf.attachment import twin_of
+from liger_patch.hf.attachment import is_attached, twin_of
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.inspection import has_only_plumbing, is_bare, linear_obstacle
 from liger_patch.hf.layout import Layout
@@ -31,14 +31,17 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if stock.forward is not original:
+        if replaced := stock.forward is not original:
             warn_once(f"loss is left alone: the forward of {stock.__name__} was replaced after patching")
-            return stock.forward(self, *args, **kwargs)
-        if knows_keywords and decoder.takes_keywords(decoder_of(self)):
+        loss_op = None if replaced else self.__dict__.get("_liger_loss")
+        model = _with_our_loss(self, loss_op) if loss_op else self
+        if knows_keywords and not replaced and decoder.takes_keywords(decoder_of(self)):
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
-            kwargs |= _for_the_decoder(self, given)
-        loss_op = self.__dict__.get("_liger_loss")
-        return stock.forward(_with_our_loss(self, loss_op) if loss_op else self, *args, **kwargs)
+            return stock.forward(model, *args, **kwargs | _for_the_decoder(self, given))
+        # Such code may take labels of another kind, such as one class a row.
+        by_token = survey.is_matrix(given["labels"]) and _is_eager(self)
+        with keyless.left_for_the_decoder(_for_the_decoder(self, given).get(keyless.KEYWORD) if by_token else None):
+            return stock.forward(model, *args, **kwargs)
 
     def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
         builder = getattr(stock, "create_masks_for_generate", masking_utils.create_masks_for_generate)
@@ -93,16 +96,16 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     unasked = call.get("use_cache") is None and masks.cache_of(call) is None
     if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call):
         keywords["use_cache"], surveyed.as_if_cached = False, True
-    if (
-        decoder_of(model).config._attn_implementation == "eager"
-        and survey.is_matrix(mask)
-        and survey.is_matrix(targets)
-    ):
+    if _is_eager(model) and survey.is_matrix(mask) and survey.is_matrix(targets):
         labelled = surveyed.labelled()
         real = surveyed.values("mask")[:, -labelled.shape[1] :]
         if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
             keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, call["attention_mask"])
     return keywords
+
+
+def _is_eager(model: Any) -> bool:
+    return is_attached(layers := decoder_of(model)) and layers.config._attn_implementation == "eager"
 
 
 def _reader_of_padding(model: Any, call: dict[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """Whether a module is no more than it seems, so that a fused path may go around it."""
 
+import functools
 import inspect
 import types
 from typing import Any
@@ -32,14 +33,23 @@ def obstacle(module: nn.Module, expected: Any) -> str | None:
 
 def reaches_class_forward(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`. accelerate wraps it on the instance, in two ways."""
-    own = _behind_trls_head(module.__dict__.get("_old_forward") or module.__dict__.get("forward"))
-    if own is None or getattr(own, "__func__", None) is type(module).forward:
+    if (own := module.__dict__.get("forward")) is None:
         return True
-    if "_original_forward" not in module.__dict__:
-        return False
-    while home_of(own) in _AUTOCAST and hasattr(own, "__wrapped__"):
-        own = _behind_trls_head(own.__wrapped__)
-    return home_of(own) == "liger_patch.hf.head"  # that `forward` stays right whatever the class has become since
+    own, cast = _behind_autocast(own)
+    if type(own) is functools.partial and home_of(own.func) == "accelerate.hooks":
+        own, inner_cast = _behind_autocast(module.__dict__.get("_old_forward"))
+        cast = cast or inner_cast
+    if cast:  # the head's `forward` alone expects that, and stays right whatever the class has become since
+        return "_original_forward" in module.__dict__ and home_of(own) == "liger_patch.hf.head"
+    return getattr(own, "__func__", None) is type(module).forward
+
+
+def _behind_autocast(forward: Any) -> tuple[Any, bool]:
+    """What accelerate's mixed precision wraps, and whether it does."""
+    forward = outer = _behind_trls_head(forward)
+    while home_of(forward) in _AUTOCAST and hasattr(forward, "__wrapped__"):
+        forward = _behind_trls_head(forward.__wrapped__)
+    return forward, forward is not outer
 
 
 def _behind_trls_head(forward: Any) -> Any:
@@ -83,7 +93,7 @@ def has_only_plumbing(module: nn.Module) -> bool:
     hooks = [hook for kind in kinds for hook in getattr(module, kind).values()]
     hooks += [hook for kind in kinds for hook in getattr(torch_module, f"_global{kind}").values()]
     if "forward" in module.__dict__:
-        hooks.append(module.__dict__.get("_hf_hook"))
+        hooks.append(module.__dict__.get("_hf_hook") if reaches_class_forward(module) else None)
     return all(_only_records(hook) or _is_plumbing(hook) for hook in hooks)
 
 

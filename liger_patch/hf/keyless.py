@@ -5,19 +5,23 @@ the inputs. SDPA and our kernels give such a query zeros, while eager attention 
 that a model loaded with eager attention keeps its loss, those queries go through the eager function as well.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 KEYWORD = "liger_keyless"  # transformers hands a model's unknown keywords down to its attention function
+_waiting = contextvars.ContextVar[Any]("keyless", default=None)
 
 
 class Keyless:
     """Lives for one forward pass."""
 
     def __init__(self, labelled: Tensor, attention_mask: Tensor) -> None:
+        self.attention_mask = attention_mask
         padding = attention_mask[:, -labelled.shape[1] :].to(labelled.device) == 0
         # Such a query also reads the other pads, so its whole sequence has to follow the eager rule.
         self.sequences = (labelled & padding).any(1, keepdim=True)
@@ -39,3 +43,18 @@ class Keyless:
         closed = q.new_full((1, 1, 1, keys), torch.finfo(q.dtype).min)
         spread, _ = eager(q.gather(2, places.transpose(1, 2)), closed)
         return out.scatter(1, places, spread.to(out.dtype).where(wanted == 1, out.gather(1, places)))
+
+
+@contextlib.contextmanager
+def left_for_the_decoder(found: Keyless | None) -> Iterator[None]:
+    """For a `forward` of the user's between the head and the decoder, which may not hand keywords down."""
+    token = _waiting.set(found)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+
+
+def picked_up(attention_mask: Any) -> dict[str, Keyless]:
+    found = None if torch.compiler.is_compiling() else _waiting.get()
+    return {KEYWORD: found} if found is not None and found.attention_mask is attention_mask else {}

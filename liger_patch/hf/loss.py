@@ -24,6 +24,8 @@ def obstacle(model: Any) -> str | None:
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and not hasattr(cls, "_liger_recipe"))
     if owner.__module__.startswith("transformers.") and is_foreign(vars(owner)["forward"]):
         return f"the forward of {owner.__name__} has been replaced"
+    if is_foreign(F.cross_entropy):
+        return "torch's cross-entropy has been replaced"
     return "transformers' cross-entropy has been replaced" if is_foreign(loss_utils.fixed_cross_entropy) else None
 
 

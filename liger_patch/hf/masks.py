@@ -26,6 +26,10 @@ _FLASH_HELPERS = (
     "_flash_attention_forward", "_upad_input", "_get_unpad_data", "_is_packed_sequence", "_prepare_from_posids",
     "prepare_fa_kwargs_from_position_ids",
 )  # fmt: skip
+_MASK_HELPERS = (
+    "causal_mask_function", "sliding_window_causal_mask_function", "sliding_window_overlay", "padding_mask_function",
+    "packed_sequence_mask_function", "find_packed_sequence_indices", "sdpa_mask",
+)  # fmt: skip
 BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
@@ -56,6 +60,8 @@ def obstacle(decoder: Any, causal: bool = True) -> str | None:
     name = decoder.config._attn_implementation
     if not is_replaceable(ALL_ATTENTION_FUNCTIONS.get(name)):
         return f"the implementation {name!r} is not one of transformers' plain ones, or calls replaced code"
+    if not _has_own_masks(name):
+        return "transformers' mask functions have been replaced"
     for layer in decoder.layers:
         attention: Any = getattr(layer, "self_attn", None)
         if attention is None and (hasattr(layer, "linear_attn") or hasattr(layer, "cross_attn")):
@@ -78,14 +84,22 @@ def is_replaceable(function: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _has_own_sdpa() -> bool:
-    return F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    own = F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    return own and not is_foreign(sdpa_attention_forward)  # it may have been replaced before we imported it
+
+
+@torch.compiler.assume_constant_result
+def _has_own_masks(implementation: str) -> bool:
+    entry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+    return not any(map(is_foreign, (entry, *map(vars(masking_utils).get, _MASK_HELPERS))))
 
 
 @torch.compiler.assume_constant_result
 def _has_own_helpers(flash: bool) -> bool:
     modules = (flash_attention, modeling_flash_attention_utils) if flash else (flex_attention,)
     names = _FLASH_HELPERS if flash else ("compile_friendly_flex_attention",)
-    return not any(is_foreign(getattr(module, name, None)) for module in modules for name in names)
+    helpers = (getattr(module, name, None) for module in modules for name in names)
+    return not any(map(is_foreign, (_FLASH if flash else _FLEX, *helpers)))
 
 
 def build(builder: Callable[..., Any], **arguments: Any) -> Any:

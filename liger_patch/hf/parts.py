@@ -69,15 +69,16 @@ def place(model: Any, family: Family, part: str) -> Placement:
     if reason := unfit(family, part):
         return Placement(unfit=reason)
     placement = _search(model, family, part)
-    if not placement.modules and not placement.refusals and (names := ", ".join(_displaced(model))):
+    if not placement.modules and not placement.refusals and (names := ", ".join(_displaced(model, part))):
         return Placement([], [f"transformers' {names} was replaced after the model was built"])
     return placement
 
 
-def _displaced(model: nn.Module) -> list[str]:
-    """The model's classes whose names now stand for others. Modules are found by those names, so these are missed."""
+def _displaced(model: nn.Module, part: str) -> list[str]:
+    """The part's classes whose names now stand for others. Modules are found by those names, so these are missed."""
     own = {stock_class(type(module)) for module in model.modules()}
-    own = {cls for cls in own if cls.__module__.startswith("transformers.models.")}
+    suffixes = _SITES[part][0] if part in _SITES else ("Model",) * (part == "padding_free")
+    own = {cls for cls in own if cls.__module__.startswith("transformers.models.") and cls.__name__.endswith(suffixes)}
     return sorted(cls.__name__ for cls in own if getattr(sys.modules[cls.__module__], cls.__name__, cls) is not cls)
 
 

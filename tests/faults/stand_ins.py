@@ -128,7 +128,8 @@ class Tape(TorchDispatchMode):
         out = operator(*args, **kwargs or {})
         if torch.Tag.data_dependent_output in operator.tags:
             raise RuntimeError(f"a capture cannot wait for the value of {operator}")
-        if isinstance(out, torch.Tensor | list | tuple) and not operator.is_view:
+        launches = not operator.is_view and "empty" not in operator.__name__
+        if isinstance(out, torch.Tensor | list | tuple) and launches:
             self.steps.append((operator, pinned(args), kwargs or {}, pinned(out)))
         return out
 

@@ -233,3 +233,9 @@ def test_a_class_that_is_replaced_after_the_model_was_built_is_named(name, part,
         patch(late, strict=True)
     for model in (early, patch(late)):
         assert_as_stock(stock, padded(), model)
+
+
+def test_a_replaced_class_is_not_blamed_for_a_part_that_the_model_lacks(monkeypatch):
+    decoder, name = tiny().model, "LlamaRotaryEmbedding"
+    monkeypatch.setattr(modeling_llama, name, type(name, (getattr(modeling_llama, name),), {}))
+    assert report(patch(decoder, strict=True))["loss"].notes == ("the model has none",)

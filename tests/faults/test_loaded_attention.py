@@ -1,18 +1,20 @@
 """What the attention that a model was loaded with would have done. flash-attn's two kernels are played by SDPA."""
 
+import contextlib
 import inspect
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import masking_utils
 from transformers import modeling_flash_attention_utils as flash_utils
 from transformers.integrations import flash_attention
 
 from liger_patch import patch
 from tests.faults.twins import assert_differ
 from tests.hf.models import assert_same, batch, padded, results, tiny
-from tests.support import DEVICE, tensor
+from tests.support import DEVICE, ON_GPU, tensor
 
 PLACE = torch.arange(14, device=DEVICE)[None]
 
@@ -62,6 +64,7 @@ PACKINGS = {
     "restarts": (1, PLACE % 7, {}, True),
     "restarts with their lengths": (1, PLACE % 7, lengths(7, 14), True),
     "restarts with their lengths, in two rows": (2, PLACE % 7, lengths(7, 14, 21, 28), True),
+    "restarts with lengths that TRL has filled up": (1, PLACE % 7, lengths(7, 14, 14, 14), True),
     "restarts and zeros as filling": (1, PLACE % 5 * (PLACE < 10), {}, True),
     "restarts in two rows": (2, PLACE % 7, {}, False),
     "restarts in two rows, with lengths that it ignores": (2, PLACE % 7, lengths(7, 14, 21, 28, whole=False), False),
@@ -86,6 +89,30 @@ def test_the_documents_are_those_that_flash_attention_finds(packing, extra, flas
     assert_same(ours, results(loaded_with("flash_attention_2"), inputs))
 
 
+@pytest.mark.parametrize(
+    ("packing", "use_cache", "fits"),
+    [("restarts", False, True), ("restarts with their lengths", False, True), ("nothing packed", True, True),
+     ("restarts", True, False), ("a skip", False, False), ("lengths at other places", False, False)],
+)  # fmt: skip
+def test_compiled_it_finds_the_same_documents_or_says_so(packing, use_cache, fits, flash_calls):
+    if ON_GPU and not fits:
+        pytest.skip("an assertion on the device would end the CUDA context")
+    rows, positions, more, _ = PACKINGS[packing]
+    inputs = {"input_ids": batch()["input_ids"][:rows], "position_ids": positions, "use_cache": use_cache} | more
+    torch.compiler.reset()
+    model = torch.compile(patch(loaded_with("flash_attention_2")), fullgraph=True, backend="eager")
+    with contextlib.nullcontext() if fits else pytest.raises(RuntimeError, match="would not keep apart"):
+        assert_same(*({0: each(**inputs).logits} for each in (model, loaded_with("flash_attention_2"))))
+
+
+def open_to_the_first_four(_):
+    return lambda batch, head, query, key: (key <= query) | (key < 4)
+
+
+def smoothed(function):
+    return lambda *args, **kwargs: function(*args, **kwargs, label_smoothing=0.3)
+
+
 def halved(function):
     return lambda *args, **kwargs: 0.5 * function(*args, **kwargs)
 
@@ -106,14 +133,27 @@ def by_fours(_):
         ("sdpa", F, "scaled_dot_product_attention", halved),
         ("flash_attention_2", flash_attention, "_flash_attention_forward", halved),
         ("flash_attention_2", flash_utils, "_get_unpad_data", by_fours),
+        ("sdpa", masking_utils, "causal_mask_function", open_to_the_first_four),
+        ("sdpa", F, "cross_entropy", smoothed),
     ],
 )
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_replaced_helper_of_it_is_called(implementation, owner, name, change, when, flash_calls, monkeypatch):
+def test_a_replaced_helper_is_called(implementation, owner, name, change, when, flash_calls, monkeypatch):
     stock, model = loaded_with(implementation), loaded_with(implementation)
     untouched = results(stock, padded())
     model = patch(model) if when == "after" else model
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     model = patch(model) if when == "before" else model
+    assert_differ(expected := results(stock, padded()), untouched)
+    assert_same(results(model, padded()), expected)
+
+
+def test_a_mask_function_that_is_registered_for_it_is_called(monkeypatch):
+    def prefixed(**call):
+        return masking_utils.sdpa_mask(**call | {"mask_function": open_to_the_first_four(None)})
+
+    stock, model = loaded_with("sdpa"), patch(loaded_with("sdpa"))
+    untouched = results(stock, padded())
+    monkeypatch.setitem(masking_utils.AttentionMaskInterface._global_mapping, "sdpa", prefixed)
     assert_differ(expected := results(stock, padded()), untouched)
     assert_same(results(model, padded()), expected)

@@ -6,12 +6,13 @@ import inspect
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
 from transformers import LlamaForCausalLM, LlamaModel
 
 from liger_patch import patch, report
-from tests.faults.twins import inputs, patched_model, step, stock_model, untouched
-from tests.hf.models import assert_same, batch, gradients, tiny, with_lora
+from tests.faults.twins import inputs, layer, patched_model, step, stock_model, untouched
+from tests.hf.models import assert_same, batch, gradients, padded, results, tiny, with_lora
 from tests.support import ON_GPU
 
 
@@ -50,6 +51,48 @@ def test_a_decoder_that_takes_no_further_keywords(place, monkeypatch):
     else:
         monkeypatch.setattr(LlamaModel, "forward", forward)
     assert_same(step(model), expected)
+
+
+@pytest.mark.parametrize("place", ["decoder", "class", "subclass"])
+def test_eager_attentions_rule_for_labelled_padding_holds_behind_a_forward(place, monkeypatch):
+    call, original = padded(side="left"), LlamaForCausalLM.forward
+    call["labels"] = call["input_ids"].masked_fill(call["attention_mask"] == 0, -100)
+    expected, model = results(stock_model(), call), stock_model()
+
+    def forward(self, input_ids, attention_mask=None, labels=None, use_cache=None):
+        return original(self, input_ids, attention_mask, labels=labels, use_cache=use_cache)
+
+    def of_the_decoder(
+        input_ids, attention_mask, position_ids, inputs_embeds, past_key_values=None, cache=None, use_cache=None
+    ):
+        return type(model.model).forward(model.model, input_ids, attention_mask, use_cache=use_cache)
+
+    if place == "subclass":
+        model.__class__ = type("Mine", (LlamaForCausalLM,), {"forward": forward})
+    patch(model)
+    if place == "class":
+        monkeypatch.setattr(LlamaForCausalLM, "forward", forward)
+    if place == "decoder":
+        model.model.forward = of_the_decoder
+    assert_same(results(model, call), expected)
+
+
+@pytest.mark.parametrize("wrapped", ["mlp", "layer"])
+def test_a_wrapper_around_accelerates_hook_is_no_plumbing(wrapped):
+    def changed(model):
+        module = layer(model).mlp if wrapped == "mlp" else layer(model)
+        inner = add_hook_to_module(module, ModelHook()).forward
+
+        @functools.wraps(inner)
+        def forward(x, **call):
+            if wrapped == "layer":
+                return inner(x, **call | {"attention_mask": call["attention_mask"] * 0})
+            return inner(x + x.mean(1, keepdim=True) * x.shape[1])
+
+        module.forward = forward
+        return model
+
+    assert_same(step(changed(patched_model())), step(changed(stock_model())))
 
 
 @pytest.mark.parametrize("when", ["before", "after", "never"])
