@@ -78,10 +78,7 @@ def config_for(family: str, scale: Scale) -> Any:
     # One token that rounding sends to another expert multiplies a distance, in the stock model too.
     if row.cls("TopKRouter"):
         changes |= {"num_experts_per_tok": 4, "top_k_experts": 4}
-    # Gemma 3n and 4 do the same if the inputs of their layers are narrow, as those are normalised after a gate. Gemma
-    # 3n's sparse activation has a jump in its gradient, which acts as a router's choice does.
+    # Narrow per-layer inputs, which are gated and then normalised, make Gemma 4 magnify rounding as well.
     if family.startswith(("gemma3n", "gemma4")):
         changes |= {"hidden_size_per_layer_input": scale.hidden // 2}
-    if family == "gemma3n":
-        changes |= {"activation_sparsity_pattern": [0.0] * 4}
     return models.config_for(family, sizes, **changes | ({"logits_scaling": 1.25} if family == "granite" else {}))
