@@ -78,7 +78,7 @@ def config_for(family: str, scale: Scale) -> Any:
     # One token that rounding sends to another expert multiplies a distance, in the stock model too.
     if row.cls("TopKRouter"):
         changes |= {"num_experts_per_tok": 4, "top_k_experts": 4}
-    # Narrow per-layer inputs, which are gated and then normalised, make Gemma 4 magnify rounding as well.
-    if family.startswith(("gemma3n", "gemma4")):
+    # Narrow per-layer inputs, which are gated and then normalised, make Gemma 4 magnify rounding over a long run.
+    if family.startswith(("gemma3n", "gemma4")) and scale.device == "cuda":
         changes |= {"hidden_size_per_layer_input": scale.hidden // 2}
     return models.config_for(family, sizes, **changes | ({"logits_scaling": 1.25} if family == "granite" else {}))

@@ -88,8 +88,8 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name or name.endswith(("attn_gate", "mlp_gate")):
             torch.nn.init.normal_(parameter, std=0.3)  # these start at zero, which would shut the images out
-        # Gemma 3n and 4 do not scale their scores, so a fresh one is chaotic.
-        if "q_norm" in name and family.startswith(("gemma3n", "gemma4")):
+        # Gemma 3n and 4 do not scale their scores, so a fresh one is chaotic: 3n only with a GPU run's large heads.
+        if "q_norm" in name and (family.startswith("gemma4") or (family, scale.device) == ("gemma3n", "cuda")):
             torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
     if method.reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
