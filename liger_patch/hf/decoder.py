@@ -31,7 +31,7 @@ def decoder_members(
         call = positional | kwargs
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             kept.release(self, training=False)
-        reason, usual = _obstacle(self, call), len(call) == len(args) + len(kwargs)
+        reason, usual = _obstacle(self, call, surveyed), len(call) == len(args) + len(kwargs)
         if any_shape and usual and not (reason or torch.compiler.is_compiling()) and whole_batch.fits(self, call):
             return whole_batch.run(self, compact, call, surveyed, drops_padding, cuda_graphs)
         if surveyed is not None and surveyed.as_if_cached:
@@ -69,14 +69,14 @@ def _masks_by_position(forward: Any) -> bool:
     return any(isinstance(names, tuple) and {"config", "position_ids"} <= set(names) for names in constants)
 
 
-def can_spare_cache(decoder: Any, call: dict[str, Any]) -> bool:
+def can_spare_cache(decoder: Any, call: dict[str, Any], surveyed: survey.Survey) -> bool:
     """Whether the call would build a cache, and `whole_batch` can give the same results without it."""
     return (
         bool(getattr(decoder, "_liger_drops_padding", False))
         and whole_batch.builds_cache(decoder, call)
         # Whether a checkpointing model builds one without gradients depends on transformers' version.
         and not decoder.gradient_checkpointing
-        and _obstacle(decoder, call) is None
+        and _obstacle(decoder, call, surveyed) is None
         and reaches_class_forward(decoder)
         and runs_ours(decoder)
         and whole_batch.fits(decoder, call | {"use_cache": False})
@@ -93,5 +93,5 @@ def takes_keywords(decoder: Any) -> bool:
     return all(any(each.kind is each.VAR_KEYWORD for each in found.parameters.values()) for found in signatures)
 
 
-def _obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
-    return flash.obstacle(decoder, call) or masks.obstacle(decoder)
+def _obstacle(decoder: Any, call: dict[str, Any], surveyed: survey.Survey | None) -> str | None:
+    return flash.obstacle(decoder, call, surveyed) or masks.obstacle(decoder)

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from liger_patch.hf import masks
+from liger_patch.hf import masks, survey
 
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def given(decoder: Any, call: dict[str, Any]) -> Any:
     """The decoder's `attention_mask` with compact masks in it, or None if it has no dense one that can be."""
-    mask, tokens = call.get("attention_mask"), call.get("inputs_embeds")
-    tokens = call.get("input_ids") if tokens is None else tokens
+    mask, tokens = call.get("attention_mask"), survey.tokens_of(call)
     if not (isinstance(mask, dict) or _is_dense(mask)) or not isinstance(tokens, Tensor):
         return None
     if masks.obstacle(decoder, causal=False) or call.get("is_causal") is False:

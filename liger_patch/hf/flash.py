@@ -15,7 +15,7 @@ _COMPILED = (
 )
 
 
-def obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
+def obstacle(decoder: Any, call: dict[str, Any], surveyed: survey.Survey | None) -> str | None:
     """Why our mask may not keep apart the same documents. It starts one wherever a position does not rise by one."""
     if not masks.loaded_with_flash(decoder.config):
         return None
@@ -28,7 +28,7 @@ def obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
         return "position_ids restart, and this model's mask does not follow them" if restarts else None
     if positions is not None and positions.dim() == 3:  # Qwen-VL's first row of four is that of the text
         positions = positions[0] if len(positions) == 4 else None
-    tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
+    tokens = survey.tokens_of(call)
     if positions is None or tokens is None or positions.shape[-1] < 2 or not (mask is None or survey.is_matrix(mask)):
         return None
     if compiling:  # no value can choose the path, and flash attention itself would break the graph
@@ -38,7 +38,10 @@ def obstacle(decoder: Any, call: dict[str, Any]) -> str | None:
         return None
     if not masks.may_wait_for(positions):
         return "position_ids cannot be read here, and flash attention may find documents in them"
-    if (mask is not None and not mask.all()) or _finds_the_same(positions.cpu(), len(tokens), call, splits=True):
+    on_host = Tensor.cpu if surveyed is None else surveyed.on_host
+    if mask is not None and not on_host(mask).all():
+        return None
+    if _finds_the_same(on_host(positions), len(tokens), call, splits=True):
         return None
     if len(tokens) > 1 and lengths is None:
         return "position_ids restart or skip in a batch of several rows, where flash attention keeps nothing apart"

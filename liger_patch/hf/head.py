@@ -12,7 +12,6 @@ from liger_patch.hf import decoder, generation, keyless, loss, masks, padding_fr
 from liger_patch.hf.attachment import is_attached, twin_of
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.inspection import has_only_plumbing, is_bare, linear_obstacle
-from liger_patch.hf.layout import Layout
 from liger_patch.hf.lazy_logits import defer
 from liger_patch.log import warn_once
 
@@ -31,7 +30,7 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return stock.forward(self, *args, **kwargs)
-        if replaced := stock.forward is not original:
+        if replaced := stock.forward is not original:  # `loss.obstacle` sees this on transformers' classes alone
             warn_once(f"loss is left alone: the forward of {stock.__name__} was replaced after patching")
         loss_op = None if replaced else self.__dict__.get("_liger_loss")
         model = _with_our_loss(self, loss_op) if loss_op else self
@@ -39,8 +38,8 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
             return stock.forward(model, *args, **kwargs | _for_the_decoder(self, given))
         # Such code may take labels of another kind, such as one class a row.
-        by_token = survey.is_matrix(given["labels"]) and _is_eager(self)
-        with keyless.left_for_the_decoder(_for_the_decoder(self, given).get(keyless.KEYWORD) if by_token else None):
+        surveyed = _survey(given) if survey.is_matrix(given["labels"]) and _is_eager(self) else None
+        with keyless.left_for_the_decoder(keyless.find(decoder_of(self).config, surveyed) if surveyed else None):
             return stock.forward(model, *args, **kwargs)
 
     def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
@@ -84,24 +83,26 @@ def _with_our_loss(model: Any, loss_op: str) -> Any:
 
 def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     """Further keywords for a call with labels."""
-    labels, mask, ignore_index = call["labels"], call.get("attention_mask"), call.get("ignore_index", -100)
-    if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
+    if (surveyed := _survey(call)) is None:
         return {}
-    targets = loss.targets_of(labels, call.get("shift_labels"), ignore_index)
-    surveyed = survey.Survey(mask, call.get("position_ids"), targets, ignore_index)
-    if mask is not None:
+    if call.get("attention_mask") is not None:
         surveyed.needs_padding = _reader_of_padding(model, call)
     # Another loss may take no such keyword, and may read other positions.
     keywords: dict[str, Any] = {} if loss.obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and masks.cache_of(call) is None
-    if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call):
+    if keywords and model.training and unasked and decoder.can_spare_cache(decoder_of(model), call, surveyed):
         keywords["use_cache"], surveyed.as_if_cached = False, True
-    if _is_eager(model) and survey.is_matrix(mask) and survey.is_matrix(targets):
-        labelled = surveyed.labelled()
-        real = surveyed.values("mask")[:, -labelled.shape[1] :]
-        if real.shape == labelled.shape and (labelled & ~real).any() and _has_keyless(model, surveyed):
-            keywords[keyless.KEYWORD] = keyless.Keyless(targets != ignore_index, call["attention_mask"])
+    if _is_eager(model) and (found := keyless.find(decoder_of(model).config, surveyed)):
+        keywords[keyless.KEYWORD] = found
     return keywords
+
+
+def _survey(call: dict[str, Any]) -> survey.Survey | None:
+    labels, ignore_index = call["labels"], call.get("ignore_index", -100)
+    if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
+        return None
+    targets = loss.targets_of(labels, call.get("shift_labels"), ignore_index)
+    return survey.Survey(call.get("attention_mask"), call.get("position_ids"), targets, ignore_index)
 
 
 def _is_eager(model: Any) -> bool:
@@ -116,8 +117,3 @@ def _reader_of_padding(model: Any, call: dict[str, Any]) -> str | None:
         return "the decoder is hooked"
     head = model._modules.get("lm_head")
     return padding_free.looks_across(layers, [("lm_head", getattr(head, "_orig_mod", head))])  # compiled or not
-
-
-def _has_keyless(model: Any, surveyed: survey.Survey) -> bool:
-    real, window = surveyed.values("mask"), getattr(decoder_of(model).config, "sliding_window", None)
-    return bool(Layout(real.shape, torch.device("cpu"), real, None).keyless(window).any())

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_patch.hf.layout import Layout
+from liger_patch.hf.survey import Survey, is_matrix
+
 KEYWORD = "liger_keyless"  # transformers hands a model's unknown keywords down to its attention function
 _waiting = contextvars.ContextVar[Any]("keyless", default=None)
 
@@ -43,6 +46,19 @@ class Keyless:
         closed = q.new_full((1, 1, 1, keys), torch.finfo(q.dtype).min)
         spread, _ = eager(q.gather(2, places.transpose(1, 2)), closed)
         return out.scatter(1, places, spread.to(out.dtype).where(wanted == 1, out.gather(1, places)))
+
+
+def find(config: Any, surveyed: Survey) -> Keyless | None:
+    """None unless the batch has labelled padding, and a query that sees no key."""
+    mask, targets = surveyed.given["mask"], surveyed.given["targets"]
+    if not (is_matrix(mask) and is_matrix(targets)):
+        return None
+    labelled, real = surveyed.labelled(), surveyed.values("mask")
+    latest = real[:, -labelled.shape[1] :]
+    if latest.shape != labelled.shape or not (labelled & ~latest).any():
+        return None
+    layout, window = Layout(real.shape, torch.device("cpu"), real, None), getattr(config, "sliding_window", None)
+    return Keyless(targets != surveyed.ignore_index, mask) if layout.keyless(window).any() else None
 
 
 @contextlib.contextmanager

@@ -29,12 +29,17 @@ class Survey:
         """Whether these are the tensors that were surveyed. A wrapper between the two may have replaced them."""
         return mask is self.given["mask"] and positions is self.given["positions"]
 
+    def on_host(self, x: Tensor) -> Tensor:
+        """The survey's copy of `x`, or a new one if it has none."""
+        while self.arrivals:
+            self.arrivals.pop().synchronize()
+        found = [copy for name, copy in self.copies.items() if self.given[name] is x]
+        return found[0] if found else x.cpu()
+
     def values(self, name: str) -> Any:
         if name not in self.copies:
             return None
-        while self.arrivals:
-            self.arrivals.pop().synchronize()
-        copy = self.copies[name]
+        copy = self.on_host(self.given[name])
         return (copy != 0 if name == "mask" else copy.float() if copy.dtype == torch.bfloat16 else copy).numpy()
 
     def labelled(self) -> Any:
@@ -44,6 +49,11 @@ class Survey:
 
 def is_matrix(x: Any) -> TypeGuard[Tensor]:
     return type(x) is Tensor and x.dim() == 2 and not x.is_meta
+
+
+def tokens_of(call: dict[str, Any]) -> Any:
+    """The call's embeddings, or its ids if it has none."""
+    return call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
 
 
 def has_usual_shapes(call: dict[str, Any], batch: int, length: int) -> bool:

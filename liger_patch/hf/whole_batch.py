@@ -20,8 +20,7 @@ from liger_patch.ops._dispatch import autocast_dtype
 
 def fits(decoder: Any, call: dict[str, Any]) -> bool:
     """Whether the call is causal, has no cache, and brings its tokens, mask and positions in the usual shapes."""
-    ids, embeddings = call.get("input_ids"), call.get("inputs_embeds")
-    tokens = ids if embeddings is None else embeddings
+    tokens, ids, embeddings = survey.tokens_of(call), call.get("input_ids"), call.get("inputs_embeds")
     return (
         not builds_cache(decoder, call)
         and masks.cache_of(call) is None
