@@ -68,6 +68,29 @@ def test_a_call(name):
     assert_same(ours, expected)
 
 
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_a_hook_that_edits_an_input_in_place(name):
+    def edit(module, args, kwargs):
+        kwargs[name][:, 2] = 0
+
+    def call():
+        return (
+            inputs()
+            if name == "attention_mask"
+            else inputs(attention_mask=None, position_ids=places(), use_cache=False)
+        )
+
+    stock, model = stock_model(), captured()
+    unhooked = results(stock, call())
+    for each in (stock, model):
+        each.model.register_forward_pre_hook(edit, with_kwargs=True)
+    expected = results(stock, call())
+    assert_differ({"loss": expected["loss"]}, unhooked)
+    assert_same(results(model, call()), expected)
+    with torch.inference_mode():
+        assert_same({"loss": model(**call()).loss}, {"loss": expected["loss"]})
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_left_padding_and_a_row_without_any_key_in_fp16(family):
     call = padded((14, 0, 5), "left")
