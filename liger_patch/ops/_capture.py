@@ -57,7 +57,9 @@ def capture(function: Callable[[], None], pool: Any) -> Callable[[], None]:
     torch.clear_autocast_cache()  # a cast weight from outside the graph would be stale at a replay, or freed
     try:
         with _turn:
-            return _captured(function, _side_stream(torch.cuda.current_device())[0], pool).replay
+            stream, lasting = _side_stream(torch.cuda.current_device())
+            _held = _with_workspaces(stream, lasting.pool())  # until the capture is over
+            return _captured(function, stream, pool).replay
     finally:
         torch.clear_autocast_cache()
 
@@ -80,11 +82,17 @@ def _captured(function: Callable[[], Any], stream: Any, pool: Any) -> Any:
 
 @functools.cache
 def _side_stream(device: int) -> tuple[Any, Any]:
-    """The stream, and a graph that is kept for its pool alone.
+    """The stream, and a graph that is kept for its pool alone."""
+    stream = torch.cuda.Stream(device)
+    return stream, _with_workspaces(stream, None)
 
-    cuBLAS takes a workspace for each stream, whose address goes into every graph. torch.compile frees the workspaces
-    at times, so ours must come from a pool that nothing else will ever use.
+
+def _with_workspaces(stream: Any, pool: Any) -> Any:
+    """A graph whose capture makes cuBLAS take from `pool` the workspaces that this thread lacks on `stream`.
+
+    Their addresses go into every later graph. torch.compile frees them at times, and so does the end of any graph of
+    the stream in newer torch. So they must come from a pool that stays, and that nothing else uses.
     """
-    stream, matrix = torch.cuda.Stream(device), torch.zeros(16, 16, device=device)
+    matrix = torch.zeros(16, 16, device=stream.device)
     matrix.mm(matrix)  # this thread's cuBLAS handle cannot be made during a capture
-    return stream, _captured(lambda: (matrix.mm(matrix), torch.addmm(matrix[0], matrix, matrix)), stream, None)
+    return _captured(lambda: (matrix.mm(matrix), torch.addmm(matrix[0], matrix, matrix)), stream, pool)

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -146,6 +147,25 @@ def test_no_memory_for_a_capture_costs_only_speed(replays, monkeypatch, caplog):
     monkeypatch.setattr(_capture, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_as_stock(stock, patched=model)
     assert "capture raised OutOfMemoryError" in caplog.text and held(model) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["this thread", "another thread"])
+def test_cublas_takes_no_workspace_from_a_pool_that_may_be_freed(where):
+    """Later graphs, in other pools, would go on using it."""
+    x, out = (torch.randn(64, 64, device="cuda") for _ in range(2))
+
+    def bytes_held():
+        pool = _capture.new_pool()
+        replay = _capture.capture(lambda: (torch.mm(x, x, out=out), torch.addmm(x[0], x, x, out=out)), pool)
+        replay()
+        torch.testing.assert_close(out, x[0] + x @ x)
+        return sum(each["allocated_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool)
+
+    assert not bytes_held()
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+    with ThreadPoolExecutor(1) as thread:
+        assert not (bytes_held() if where == "this thread" else thread.submit(bytes_held).result())
 
 
 def test_batches_on_both_sides_of_a_window_share_their_graphs(replays):
