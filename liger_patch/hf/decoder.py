@@ -26,9 +26,8 @@ def decoder_members(
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         surveyed = kwargs.pop(survey.KEYWORD, None)
-        positional = dict(zip(parameters, args, strict=False))
-        kwargs |= keyless.picked_up(kwargs.get("attention_mask", positional.get("attention_mask")))
-        call = positional | kwargs
+        kwargs |= keyless.keywords_for(self)
+        call = dict(zip(parameters, args, strict=False)) | kwargs
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             kept.release(self, training=False)
         reason, usual = _obstacle(self, call, surveyed), len(call) == len(args) + len(kwargs)

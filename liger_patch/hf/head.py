@@ -34,12 +34,14 @@ def causal_lm_members(stock: Any, checked: bool = False) -> dict[str, Any]:
             warn_once(f"loss is left alone: the forward of {stock.__name__} was replaced after patching")
         loss_op = None if replaced else self.__dict__.get("_liger_loss")
         model = _with_our_loss(self, loss_op) if loss_op else self
-        if knows_keywords and not replaced and decoder.takes_keywords(decoder_of(self)):
+        direct, hooked = knows_keywords and not replaced and decoder.takes_keywords(decoder_of(self)), _is_hooked(self)
+        if direct:
             args, kwargs = ((), given) if len(given) == len(args) + len(kwargs) else (args, kwargs)
-            return stock.forward(model, *args, **kwargs | _for_the_decoder(self, given))
-        # Such code may take labels of another kind, such as one class a row.
-        surveyed = _survey(given) if survey.is_matrix(given["labels"]) and _is_eager(self) else None
-        with keyless.left_for_the_decoder(keyless.find(decoder_of(self).config, surveyed) if surveyed else None):
+            kwargs = kwargs | _for_the_decoder(self, given, hooked)
+        # A user's code may take labels of another kind, such as one class a row.
+        by_token = survey.is_matrix(given["labels"]) and masks.may_wait_for(given["labels"])
+        unforeseeable = (hooked or not direct) and by_token and _is_eager(self)
+        with keyless.everywhere_in(decoder_of(self) if unforeseeable else None):
             return stock.forward(model, *args, **kwargs)
 
     def create_masks_for_generate(self: Any, **arguments: Any) -> Any:
@@ -81,12 +83,17 @@ def _with_our_loss(model: Any, loss_op: str) -> Any:
     return twin_of(model, _loss_function=loss.causal_lm_loss, **changes)
 
 
-def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
+def _for_the_decoder(model: Any, call: dict[str, Any], hooked: bool) -> dict[str, Any]:
     """Further keywords for a call with labels."""
-    if (surveyed := _survey(call)) is None:
+    labels, ignore_index = call["labels"], call.get("ignore_index", -100)
+    if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
         return {}
-    if call.get("attention_mask") is not None:
-        surveyed.needs_padding = _reader_of_padding(model, call)
+    targets = loss.targets_of(labels, call.get("shift_labels"), ignore_index)
+    # A hook may edit these in place, so the decoder then has to fetch them itself.
+    mask, positions = (None, None) if hooked else (call.get("attention_mask"), call.get("position_ids"))
+    surveyed = survey.Survey(mask, positions, targets, ignore_index)
+    if hooked or mask is not None:
+        surveyed.needs_padding = "the decoder is hooked" if hooked else _reader_of_padding(model, call)
     # Another loss may take no such keyword, and may read other positions.
     keywords: dict[str, Any] = {} if loss.obstacle(model) else {survey.KEYWORD: surveyed}
     unasked = call.get("use_cache") is None and masks.cache_of(call) is None
@@ -97,12 +104,10 @@ def _for_the_decoder(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def _survey(call: dict[str, Any]) -> survey.Survey | None:
-    labels, ignore_index = call["labels"], call.get("ignore_index", -100)
-    if not (isinstance(labels, Tensor) and masks.may_wait_for(labels)):
-        return None
-    targets = loss.targets_of(labels, call.get("shift_labels"), ignore_index)
-    return survey.Survey(call.get("attention_mask"), call.get("position_ids"), targets, ignore_index)
+def _is_hooked(model: Any) -> bool:
+    """Whether a user's code runs between the model and its decoder's layers."""
+    inner = {decoder_of(model), model._modules.get("model"), model._modules.get("language_model")} - {None}
+    return not all(map(has_only_plumbing, inner))
 
 
 def _is_eager(model: Any) -> bool:
@@ -113,7 +118,5 @@ def _reader_of_padding(model: Any, call: dict[str, Any]) -> str | None:
     """What may look at the decoder's output where there is no label, before the loss is taken."""
     if isinstance(call.get("logits_to_keep"), Tensor):
         return "logits_to_keep is a tensor"
-    if not has_only_plumbing(layers := decoder_of(model)):
-        return "the decoder is hooked"
-    head = model._modules.get("lm_head")
+    layers, head = decoder_of(model), model._modules.get("lm_head")
     return padding_free.looks_across(layers, [("lm_head", getattr(head, "_orig_mod", head))])  # compiled or not

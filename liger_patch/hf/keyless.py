@@ -14,26 +14,24 @@ import torch
 from torch import Tensor
 
 from liger_patch.hf.layout import Layout
-from liger_patch.hf.survey import Survey, is_matrix
+from liger_patch.hf.survey import Survey, is_matrix, upload
 
 KEYWORD = "liger_keyless"  # transformers hands a model's unknown keywords down to its attention function
 _waiting = contextvars.ContextVar[Any]("keyless", default=None)
 
 
 class Keyless:
-    """Lives for one forward pass."""
+    """Lives for one forward pass. `sequences` is `[B,1]` flags of those that follow the eager rule, or None for all."""
 
-    def __init__(self, labelled: Tensor, attention_mask: Tensor) -> None:
-        self.attention_mask = attention_mask
-        padding = attention_mask[:, -labelled.shape[1] :].to(labelled.device) == 0
-        # Such a query also reads the other pads, so its whole sequence has to follow the eager rule.
-        self.sequences = (labelled & padding).any(1, keepdim=True)
+    def __init__(self, sequences: Tensor | None) -> None:
+        self.sequences = sequences
         self.found: dict[Tensor, tuple[Tensor, Tensor] | None] = {}  # by mask, as the search waits for the device
 
     def queries(self, mask: Tensor) -> tuple[Tensor, Tensor] | None:
         """Under a compact mask: `[B,n]` flags and the places that they belong to, or None if there is no such query."""
         if mask.shape[3] and mask not in self.found:
-            wanted = ((mask[:, 0, :, 0] >= mask[:, 0, :, 1]) & self.sequences.to(mask.device)).int()
+            wanted = (mask[:, 0, :, 0] >= mask[:, 0, :, 1]).int()
+            wanted = wanted if self.sequences is None else wanted * self.sequences.to(mask.device)
             most = int(wanted.sum(1).max())
             self.found[mask] = wanted.topk(most) if most else None
         return self.found.get(mask)
@@ -57,20 +55,21 @@ def find(config: Any, surveyed: Survey) -> Keyless | None:
     latest = real[:, -labelled.shape[1] :]
     if latest.shape != labelled.shape or not (labelled & ~latest).any():
         return None
+    # Such a query also reads the other pads, so its whole sequence has to follow the eager rule.
+    sequences = (labelled & ~latest).any(1, keepdims=True)
     layout, window = Layout(real.shape, torch.device("cpu"), real, None), getattr(config, "sliding_window", None)
-    return Keyless(targets != surveyed.ignore_index, mask) if layout.keyless(window).any() else None
+    return Keyless(upload(sequences, mask.device)) if layout.keyless(window).any() else None
 
 
 @contextlib.contextmanager
-def left_for_the_decoder(found: Keyless | None) -> Iterator[None]:
-    """For a `forward` of the user's between the head and the decoder, which may not hand keywords down."""
-    token = _waiting.set(found)
+def everywhere_in(decoder: Any) -> Iterator[None]:
+    """Has all sequences follow the eager rule, since a user's code may change the mask on its way to `decoder`."""
+    token = _waiting.set(decoder)
     try:
         yield
     finally:
         _waiting.reset(token)
 
 
-def picked_up(attention_mask: Any) -> dict[str, Keyless]:
-    found = None if torch.compiler.is_compiling() else _waiting.get()
-    return {KEYWORD: found} if found is not None and found.attention_mask is attention_mask else {}
+def keywords_for(decoder: Any) -> dict[str, Keyless]:
+    return {KEYWORD: Keyless(None)} if not torch.compiler.is_compiling() and _waiting.get() is decoder else {}

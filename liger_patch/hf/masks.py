@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils, modeling_flash_attention_utils
-from transformers.integrations import flash_attention, flex_attention
+from transformers.integrations import flash_attention, flex_attention, sdpa_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -28,7 +28,8 @@ _FLASH_HELPERS = (
 )  # fmt: skip
 _MASK_HELPERS = (
     "causal_mask_function", "sliding_window_causal_mask_function", "sliding_window_overlay", "padding_mask_function",
-    "packed_sequence_mask_function", "find_packed_sequence_indices", "sdpa_mask",
+    "packed_sequence_mask_function", "find_packed_sequence_indices", "remap_positions_for_packed_sequence", "and_masks",
+    "sdpa_mask", "prepare_padding_mask", "_preprocess_mask_arguments", "_ignore_causal_mask_sdpa",
 )  # fmt: skip
 BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
@@ -85,7 +86,8 @@ def is_replaceable(function: Any) -> bool:
 @torch.compiler.assume_constant_result
 def _has_own_sdpa() -> bool:
     own = F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
-    return own and not is_foreign(sdpa_attention_forward)  # it may have been replaced before we imported it
+    # The first may have been replaced before we imported it.
+    return own and not (is_foreign(sdpa_attention_forward) or is_foreign(sdpa_attention.repeat_kv))
 
 
 @torch.compiler.assume_constant_result

@@ -1,6 +1,6 @@
 """A call's mask, positions and labels on the host, where all that depends on their values is worked out.
 
-They are fetched together and without waiting, so a training pass waits for the device once at most.
+They are fetched together and without waiting, so a forward pass waits for the device once at most.
 """
 
 from typing import Any, TypeGuard
@@ -20,10 +20,9 @@ class Survey:
         self.ignore_index = ignore_index
         self.as_if_cached = False  # stock would have built a cache, and so would not look for packed documents
         self.needs_padding: str | None = None  # why, if the caller of the decoder does
-        # A tensor made in inference mode does not count its edits, so it is fetched when it is needed.
-        matrices = {name: x for name, x in self.given.items() if is_matrix(x) and not x.is_inference()}
+        matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
+        # Copies on a CPU too, so that a stale one shows in the tests there.
         self.copies = {name: x.detach().to("cpu", non_blocking=x.is_cuda, copy=True) for name, x in matrices.items()}
-        self.versions = {name: x._version for name, x in matrices.items()}
         devices = {x.device for x in matrices.values() if x.is_cuda}
         self.arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
 
@@ -32,14 +31,14 @@ class Survey:
         return mask is self.given["mask"] and positions is self.given["positions"]
 
     def on_host(self, x: Tensor) -> Tensor:
-        """The survey's copy of `x`, or a new one if it has none or a hook has edited `x` since."""
+        """The survey's copy of `x`, or a new one if it has none."""
         while self.arrivals:
             self.arrivals.pop().synchronize()
-        names = [name for name in self.copies if self.given[name] is x and self.versions[name] == x._version]
-        return self.copies[names[0]] if names else x.detach().cpu()
+        names = [name for name in self.copies if self.given[name] is x]
+        return self.copies[names[0]] if names else x.cpu()
 
     def values(self, name: str) -> Any:
-        if not is_matrix(self.given[name]):
+        if name not in self.copies:
             return None
         copy = self.on_host(self.given[name])
         return (copy != 0 if name == "mask" else copy.float() if copy.dtype == torch.bfloat16 else copy).numpy()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import masking_utils
 from transformers import modeling_flash_attention_utils as flash_utils
-from transformers.integrations import flash_attention
+from transformers.integrations import flash_attention, sdpa_attention
 
 from liger_patch import patch
 from tests.faults.twins import assert_differ
@@ -134,6 +134,9 @@ def by_fours(_):
         ("flash_attention_2", flash_attention, "_flash_attention_forward", halved),
         ("flash_attention_2", flash_utils, "_get_unpad_data", by_fours),
         ("sdpa", masking_utils, "causal_mask_function", open_to_the_first_four),
+        ("sdpa", masking_utils, "and_masks", lambda _: lambda *__: open_to_the_first_four(None)),
+        ("sdpa", masking_utils, "prepare_padding_mask", lambda _: lambda mask, *__: mask & (PLACE != 2)),
+        ("sdpa", sdpa_attention, "repeat_kv", lambda repeat: lambda *args: repeat(*args) / 2),
         ("sdpa", F, "cross_entropy", smoothed),
     ],
 )

@@ -71,7 +71,7 @@ def test_a_call(name):
 @pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
 def test_a_hook_that_edits_an_input_in_place(name):
     def edit(module, args, kwargs):
-        kwargs[name][:, 2] = 0
+        kwargs[name].data[:, 2] = 0  # which the tensor's version does not count
 
     def call():
         return (

@@ -53,14 +53,41 @@ def test_a_decoder_that_takes_no_further_keywords(place, monkeypatch):
     assert_same(step(model), expected)
 
 
+def with_labelled_padding():
+    call = padded(side="left")
+    return call | {"labels": call["input_ids"].masked_fill(call["attention_mask"] == 0, -100)}
+
+
+def test_eager_attentions_rule_holds_for_padding_that_a_hook_makes():
+    def hide_the_start(module, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"] * (kwargs["attention_mask"].cumsum(1) > 2)}
+
+    stock, model = stock_model(), patched_model()
+    for each in (stock, model):
+        each.model.register_forward_pre_hook(hide_the_start, with_kwargs=True)
+    assert_same(step(model), step(stock))
+
+
+def test_eager_attentions_rule_does_not_spread_to_a_teacher_that_a_forward_calls():
+    teacher, call, seen = patch(tiny(attention="sdpa")), with_labelled_padding(), []
+
+    def forward(self, input_ids, attention_mask, **rest):
+        seen.append(teacher(input_ids, attention_mask).logits)
+        return LlamaForCausalLM.forward(self, input_ids, attention_mask, **rest)
+
+    student = stock_model()
+    student.__class__ = type("Mine", (LlamaForCausalLM,), {"forward": forward})
+    patch(student)(**call)
+    assert_same({0: seen[0]}, {0: tiny(attention="sdpa")(call["input_ids"], call["attention_mask"]).logits})
+
+
 @pytest.mark.parametrize("place", ["decoder", "class", "subclass"])
 def test_eager_attentions_rule_for_labelled_padding_holds_behind_a_forward(place, monkeypatch):
-    call, original = padded(side="left"), LlamaForCausalLM.forward
-    call["labels"] = call["input_ids"].masked_fill(call["attention_mask"] == 0, -100)
+    call, original = with_labelled_padding(), LlamaForCausalLM.forward
     expected, model = results(stock_model(), call), stock_model()
 
     def forward(self, input_ids, attention_mask=None, labels=None, use_cache=None):
-        return original(self, input_ids, attention_mask, labels=labels, use_cache=use_cache)
+        return original(self, input_ids, attention_mask.bool(), labels=labels, use_cache=use_cache)
 
     def of_the_decoder(
         input_ids, attention_mask, position_ids, inputs_embeds, past_key_values=None, cache=None, use_cache=None
