@@ -22,23 +22,40 @@ hypothesis.settings.register_profile("long", max_examples=300, derandomize=False
 hypothesis.settings.load_profile("quick")
 
 # Whole models and attention in the interpreter, and the compiler.
-SLOW_CASES = ("tests/hf/", "tests/ops/test_attention.py", "tests/ops/test_decode", "tests/test_other_gpus.py")
+SLOW_CASES = (
+    "tests/hf/",
+    "tests/ops/test_attention.py",
+    "tests/ops/test_decode",
+    "tests/ops/test_softmax.py::test_a_row_that_does_not",
+    "tests/test_other_gpus.py",
+    "tests/test_torch_compile.py::test_it_keeps_its_kernels",
+)
+SLOW_WITHOUT_KERNELS = ("test_compiled", "test_a_seed_gives_the_same_dropout")
+PARTS = {"--third": 3, "--sixth": 6}
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--third", type=int, choices=range(3), help="run this third of each slow test's cases; 0 has every test"
-    )
+    for name, parts in PARTS.items():
+        parser.addoption(
+            name, type=int, choices=range(parts), help="run this part of each slow test's cases; 0 has every test"
+        )
+
+
+def is_slow(item):
+    on_kernels = item.nodeid.startswith(SLOW_CASES) and "wiring" not in item.fixturenames
+    return on_kernels or item.name.startswith(SLOW_WITHOUT_KERNELS)
 
 
 def pytest_collection_modifyitems(config, items):
-    if (third := config.getoption("--third")) is not None:
+    for name, parts in PARTS.items():
+        if (part := config.getoption(name)) is None:
+            continue
         tests = collections.defaultdict(list)
         # In the order of a hash, since every third case of a grid could be one column of it.
         for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-            if item.nodeid.startswith(SLOW_CASES) and "wiring" not in item.fixturenames:
+            if is_slow(item):
                 tests[item.nodeid.partition("[")[0]].append(item)
-        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[third::3])}
+        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[part::parts])}
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
     for item in items:
