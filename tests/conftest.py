@@ -26,9 +26,10 @@ SLOW_CASES = (
     "tests/hf/",
     "tests/ops/test_attention.py",
     "tests/ops/test_decode",
+    "tests/ops/test_limits.py::test_64_bit_indices_compile",
     "tests/ops/test_softmax.py::test_a_row_that_does_not",
     "tests/test_other_gpus.py",
-    "tests/test_torch_compile.py::test_it_keeps_its_kernels",
+    "tests/test_torch_compile.py",
 )
 SLOW_WITHOUT_KERNELS = ("test_compiled", "test_a_seed_gives_the_same_dropout")
 PARTS = {"--third": 3, "--sixth": 6}
