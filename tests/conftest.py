@@ -47,18 +47,21 @@ def is_slow(item):
     return on_kernels or item.name.startswith(SLOW_WITHOUT_KERNELS)
 
 
+def outside_of(part, parts, items):
+    """The slow cases that belong to the other parts."""
+    tests = collections.defaultdict(list)
+    # In the order of a hash, since every third case of a grid could be one column of it.
+    for item in sorted(filter(is_slow, items), key=lambda item: zlib.crc32(item.nodeid.encode())):
+        tests[item.nodeid.partition("[")[0]].append(item)
+    return {item for cases in tests.values() for item in set(cases) - set(cases[part::parts])}
+
+
 def pytest_collection_modifyitems(config, items):
     for name, parts in PARTS.items():
-        if (part := config.getoption(name)) is None:
-            continue
-        tests = collections.defaultdict(list)
-        # In the order of a hash, since every third case of a grid could be one column of it.
-        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-            if is_slow(item):
-                tests[item.nodeid.partition("[")[0]].append(item)
-        dropped = {item for cases in tests.values() for item in set(cases) - set(cases[part::parts])}
-        config.hook.pytest_deselected(items=list(dropped))
-        items[:] = [item for item in items if item not in dropped]
+        if (part := config.getoption(name)) is not None:
+            dropped = outside_of(part, parts, items)
+            config.hook.pytest_deselected(items=list(dropped))
+            items[:] = [item for item in items if item not in dropped]
     for item in items:
         if "gpu" in item.keywords and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -12,7 +12,7 @@ from transformers import LlamaForCausalLM, LlamaModel
 
 from liger_patch import patch, report
 from tests.faults.twins import inputs, layer, patched_model, step, stock_model, untouched
-from tests.hf.models import assert_same, batch, gradients, padded, results, tiny, with_lora
+from tests.hf.models import assert_same, batch, gradients, results, tiny, with_lora
 from tests.support import ON_GPU
 
 
@@ -53,11 +53,6 @@ def test_a_decoder_that_takes_no_further_keywords(place, monkeypatch):
     assert_same(step(model), expected)
 
 
-def with_labelled_padding():
-    call = padded(side="left")
-    return call | {"labels": call["input_ids"].masked_fill(call["attention_mask"] == 0, -100)}
-
-
 def test_eager_attentions_rule_holds_for_padding_that_a_hook_makes():
     def hide_the_start(module, args, kwargs):
         return args, kwargs | {"attention_mask": kwargs["attention_mask"] * (kwargs["attention_mask"].cumsum(1) > 2)}
@@ -69,7 +64,7 @@ def test_eager_attentions_rule_holds_for_padding_that_a_hook_makes():
 
 
 def test_eager_attentions_rule_does_not_spread_to_a_teacher_that_a_forward_calls():
-    teacher, call, seen = patch(tiny(attention="sdpa")), with_labelled_padding(), []
+    teacher, call, seen = patch(tiny(attention="sdpa")), batch("left padded"), []
 
     def forward(self, input_ids, attention_mask, **rest):
         seen.append(teacher(input_ids, attention_mask).logits)
@@ -83,7 +78,7 @@ def test_eager_attentions_rule_does_not_spread_to_a_teacher_that_a_forward_calls
 
 @pytest.mark.parametrize("place", ["decoder", "class", "subclass"])
 def test_eager_attentions_rule_for_labelled_padding_holds_behind_a_forward(place, monkeypatch):
-    call, original = with_labelled_padding(), LlamaForCausalLM.forward
+    call, original = batch("left padded"), LlamaForCausalLM.forward
     expected, model = results(stock_model(), call), stock_model()
 
     def forward(self, input_ids, attention_mask=None, labels=None, use_cache=None):
