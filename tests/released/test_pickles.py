@@ -1,0 +1,57 @@
+"""Patched models that an earlier release pickled open whole, compute the same, and stay patched."""
+
+import copy
+import lzma
+import pickle
+from pathlib import Path
+
+import pytest
+import transformers
+
+from liger_patch import apply_liger_kernel_to_mistral, report, unpatch
+from tests.hf.models import assert_as_stock
+from tests.released.make_pickles import MODELS, inputs
+from tests.support import DEVICE
+
+pytestmark = pytest.mark.skipif(
+    not transformers.__version__.startswith("5.17."), reason="a pickle also holds transformers' own attributes"
+)
+
+
+def stored(name):
+    contents = pickle.loads(lzma.decompress(Path(__file__).with_name("pickles").joinpath(f"v1/{name}.xz").read_bytes()))
+    return pickle.loads(contents["model"]).to(DEVICE), contents
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("pickled_again", [False, True])
+def test_it_has_its_parts_and_gives_the_stored_results(name, pickled_again, backend):
+    backend("torch")
+    model, expected = stored(name)
+    model = pickle.loads(pickle.dumps(model)) if pickled_again else model
+    found = report(model)
+    for part, (modules, op) in expected["parts"].items():
+        if part not in ("layer", "generate"):  # plain torch runs neither
+            assert (found[part].modules, found[part].op) == (modules, op), part
+    loss = model(**inputs()).loss
+    loss.backward()
+    norms = [each.grad.norm().item() for each in model.parameters() if each.grad is not None]
+    assert [loss.item(), *norms] == pytest.approx([expected["loss"], *expected["gradient_norms"]], rel=2e-4, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lora", "checkpointed"])
+def test_its_layers_are_fused_and_it_unpatches(name, launched):
+    model, _ = stored(name)
+    stock = unpatch(copy.deepcopy(model))
+    assert not any("liger" in key for module in stock.modules() for key in (*vars(module), *dir(type(module))))
+    stock.set_attn_implementation("eager")
+    assert_as_stock(stock, inputs(), model)
+    assert launched.count("head_rope_backward") == 2 and report(model)["generate"].modules
+
+
+def test_one_from_the_process_wide_form_ends_with_it(process_wide):
+    model, _ = stored("one_liner")
+    apply_liger_kernel_to_mistral(rope=False)
+    assert not report(model)["rope"].modules
+    unpatch()
+    assert report(model)["loss"].notes == ("the model is not patched",)
