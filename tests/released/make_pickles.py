@@ -18,8 +18,9 @@ SIZES = Sizes(vocabulary=64, hidden=16, heads=2, head_size=8, window=5)
 
 
 def inputs():
+    """Without the image token. transformers records no router's logits in a process that built no such model."""
     batch = padded()
-    return batch | {"input_ids": batch["input_ids"].clamp(min=4)}  # which leaves out the image token
+    return batch | {"input_ids": batch["input_ids"].clamp(min=4), "output_router_logits": False}
 
 
 def small(family):
