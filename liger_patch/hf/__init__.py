@@ -1,11 +1,12 @@
 """The transformers side: the only code that imports it."""
 
-from liger_patch.hf.auto import AutoLigerModel as AutoLigerModel
-from liger_patch.hf.one_liners import Geglu, Swiglu, WithLayerNorm, one_liner
-from liger_patch.hf.one_liners import add_family as add_family
-from liger_patch.hf.patcher import patch as patch
-from liger_patch.hf.patcher import unpatch as unpatch
-from liger_patch.hf.reporting import report as report
+from liger_patch.hf import pickles as pickles
+from liger_patch.hf.api.auto import AutoLigerModel as AutoLigerModel
+from liger_patch.hf.api.one_liners import Geglu, Swiglu, WithLayerNorm, one_liner
+from liger_patch.hf.api.one_liners import add_family as add_family
+from liger_patch.hf.api.patcher import patch as patch
+from liger_patch.hf.api.patcher import unpatch as unpatch
+from liger_patch.hf.api.reporting import report as report
 
 AutoLigerKernelForCausalLM = AutoLigerModel
 _GEGLU = "rms_norm geglu model"

@@ -18,18 +18,43 @@ class NormKind(NamedTuple):
 LLAMA_NORM, GEMMA_NORM, WIDE_NORM = NormKind(0.0, True), NormKind(1.0, False), NormKind(0.0, False)
 
 
+class StepNames(NamedTuple):
+    """One residual step of a decoder layer, by the names of the layer's attributes."""
+
+    pre: str | None
+    block: str
+    post: str | None = None
+    scale: str | None = None
+    dropout: str | None = None
+    reader: str | None = None  # a key of `read.layer.READERS`, unless `block` is that
+
+
+PRE_NORM = (StepNames("input_layernorm", "self_attn"), StepNames("post_attention_layernorm", "mlp"))
+SANDWICH = (
+    StepNames("input_layernorm", "self_attn", "post_attention_layernorm"),
+    StepNames("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"),
+)
+_OLMO = (
+    StepNames(None, "self_attn", "post_attention_layernorm", reader="attention with norms across heads"),
+    StepNames(None, "mlp", "post_feedforward_layernorm"),
+)
+_GRANITE = tuple(step._replace(scale="residual_multiplier") for step in PRE_NORM)
+_PHI3 = (PRE_NORM[0]._replace(dropout="resid_attn_dropout"), PRE_NORM[1]._replace(dropout="resid_mlp_dropout"))
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
     prefix: str  # of its class names
     norm: NormKind = LLAMA_NORM
     rope: str = "halves"  # a key of `rotary.KINDS`
-    layer: str | None = None  # why the fused layer does not fit, if it does not
-    shape: str | None = None  # why its decoder must see each batch in the caller's shape, if it must
+    steps: tuple[StepNames, ...] | str = PRE_NORM  # of its layers, or which block the engine lacks for them
+    needs_padding: str | None = None  # why its decoder must see each batch in the caller's shape, if it must
     text_type: str | None = None  # the model type of its language model, where that has one of its own
     module: str = ""  # where its classes are, unless that follows from the model type
     names: dict[str, str] = field(default_factory=dict, compare=False)  # of classes that break the pattern
     like: "Family | None" = None  # whose classes it uses where it has none
+    restarts_at: str | None = None  # the config's name for a length at which its `generate()` drops the cache
 
     def cls(self, suffix: str) -> Any:
         """The language model's class of this kind, or None."""
@@ -38,6 +63,11 @@ class Family:
         names = [self.names[suffix]] if suffix in self.names else [self.prefix + "Text" + suffix, self.prefix + suffix]
         own = next((vars(source)[name] for name in names if name in vars(source)), None)
         return own or (self.like and self.like.cls(suffix))
+
+    @property
+    def rotary_function(self) -> str:
+        """Its name in the family's module."""
+        return "apply_rotary_emb" if self.rope == "complex" else "apply_rotary_pos_emb"
 
     def includes(self, model: object) -> bool:
         kind = getattr(getattr(model, "config", None), "model_type", "")
@@ -50,48 +80,48 @@ class Family:
             return self
         if (text := family_of(kind)) is None:
             raise unsupported(f"{self.model_type} around a language model of type {kind!r}")
-        return replace(self, norm=text.norm, rope=text.rope, layer=text.layer, like=text)
+        return replace(self, norm=text.norm, rope=text.rope, steps=text.steps, like=text)
 
 
 EXPERTS, RECURRENT = "its layers have experts", "some of its layers are recurrent"
 STATE = "its recurrent layers would carry their state from one sequence into the next"
 IMAGES, INPUTS = "its decoder is given image positions or masks", "each of its layers has inputs of its own"
-POST_NORM = "its layers normalise after each half alone"
 _QWEN2_MLP, _ROUTER = {"MLP": "Qwen2MLP"}, {"TopKRouter": "Gemma4TextRouter"}
+_ON_THE_WAY = {"language_model", "model", "_orig_mod", "_checkpoint_wrapped_module"}  # the last two are torch's
 
 # fmt: off
 FAMILIES = {family.model_type: family for family in (
     Family("llama", "Llama"),
-    Family("llama4", "Llama4", rope="complex", layer=EXPERTS, shape="it scales queries by their place in the row",
-           text_type="llama4_text"),
-    Family("mllama", "Mllama", shape=IMAGES, text_type="mllama_text_model",
+    Family("llama4", "Llama4", rope="complex", steps=EXPERTS, text_type="llama4_text",
+           needs_padding="it scales queries by their place in the row"),
+    Family("mllama", "Mllama", needs_padding=IMAGES, text_type="mllama_text_model",
            names={"Attention": "MllamaTextSelfAttention", "DecoderLayer": "MllamaSelfAttentionDecoderLayer"}),
     Family("qwen2", "Qwen2"),
-    Family("qwen2_moe", "Qwen2Moe", layer=EXPERTS),
-    Family("qwen2_vl", "Qwen2VL", shape=IMAGES, text_type="qwen2_vl_text", names=_QWEN2_MLP),
-    Family("qwen2_5_vl", "Qwen2_5_VL", shape=IMAGES, text_type="qwen2_5_vl_text", names=_QWEN2_MLP),
+    Family("qwen2_moe", "Qwen2Moe", steps=EXPERTS),
+    Family("qwen2_vl", "Qwen2VL", needs_padding=IMAGES, text_type="qwen2_vl_text", names=_QWEN2_MLP),
+    Family("qwen2_5_vl", "Qwen2_5_VL", needs_padding=IMAGES, text_type="qwen2_5_vl_text", names=_QWEN2_MLP),
     Family("qwen3", "Qwen3"),
-    Family("qwen3_moe", "Qwen3Moe", layer=EXPERTS),
-    Family("qwen3_vl", "Qwen3VL", shape=IMAGES, text_type="qwen3_vl_text"),
-    Family("qwen3_vl_moe", "Qwen3VLMoe", layer=EXPERTS, shape=IMAGES, text_type="qwen3_vl_moe_text"),
-    Family("qwen3_next", "Qwen3Next", GEMMA_NORM, layer=RECURRENT, shape=STATE),
-    Family("qwen3_5", "Qwen3_5", GEMMA_NORM, layer=RECURRENT, shape=STATE, text_type="qwen3_5_text"),
-    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, layer=RECURRENT, shape=STATE, text_type="qwen3_5_moe_text"),
+    Family("qwen3_moe", "Qwen3Moe", steps=EXPERTS),
+    Family("qwen3_vl", "Qwen3VL", needs_padding=IMAGES, text_type="qwen3_vl_text"),
+    Family("qwen3_vl_moe", "Qwen3VLMoe", steps=EXPERTS, needs_padding=IMAGES, text_type="qwen3_vl_moe_text"),
+    Family("qwen3_next", "Qwen3Next", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE),
+    Family("qwen3_5", "Qwen3_5", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE, text_type="qwen3_5_text"),
+    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE, text_type="qwen3_5_moe_text"),
     Family("gemma", "Gemma", GEMMA_NORM),
-    Family("gemma2", "Gemma2", GEMMA_NORM),
-    Family("gemma3_text", "Gemma3", GEMMA_NORM),
-    Family("gemma3", "Gemma3", GEMMA_NORM, shape=IMAGES, text_type="gemma3_text"),
-    Family("paligemma", "PaliGemma", shape=IMAGES, names={"Model": ""}),
+    Family("gemma2", "Gemma2", GEMMA_NORM, steps=SANDWICH),
+    Family("gemma3_text", "Gemma3", GEMMA_NORM, steps=SANDWICH),
+    Family("gemma3", "Gemma3", GEMMA_NORM, steps=SANDWICH, needs_padding=IMAGES, text_type="gemma3_text"),
+    Family("paligemma", "PaliGemma", needs_padding=IMAGES, names={"Model": ""}),
     Family("gemma3n", "Gemma3n", WIDE_NORM, "single", INPUTS, INPUTS, "gemma3n_text"),
     Family("gemma4_text", "Gemma4", WIDE_NORM, "single", INPUTS, INPUTS, names=_ROUTER),
     Family("gemma4", "Gemma4", WIDE_NORM, "single", INPUTS, INPUTS, "gemma4_text", names=_ROUTER),
     Family("mistral", "Mistral"),
-    Family("mixtral", "Mixtral", layer=EXPERTS),
+    Family("mixtral", "Mixtral", steps=EXPERTS),
     Family("gpt_oss", "GptOss", WIDE_NORM, "narrow", EXPERTS, names={"MLP": ""}),
-    Family("phi3", "Phi3", layer="its projections are joined"),
-    Family("granite", "Granite", layer="its layers scale what they add to the stream"),
-    Family("olmo2", "Olmo2", WIDE_NORM, "cast", POST_NORM),
-    Family("olmo3", "Olmo3", WIDE_NORM, "cast", POST_NORM),
+    Family("phi3", "Phi3", steps=_PHI3, restarts_at="original_max_position_embeddings"),
+    Family("granite", "Granite", steps=_GRANITE),
+    Family("olmo2", "Olmo2", WIDE_NORM, "cast", _OLMO),
+    Family("olmo3", "Olmo3", WIDE_NORM, "cast", _OLMO),
     Family("smollm3", "SmolLM3"),
 )}
 # fmt: on
@@ -137,11 +167,16 @@ def find_models(root: nn.Module) -> list[tuple[Any, Family]]:
     return found
 
 
+def path_to_decoder(model: Any) -> list[Any]:
+    """The modules from `model` down to the one that holds the layers. This runs at every call."""
+    path = [model]
+    while "layers" not in path[-1]._modules and (inner := _ON_THE_WAY & path[-1]._modules.keys()):
+        path.append(path[-1]._modules[min(inner)])
+    return path
+
+
 def decoder_of(model: Any) -> Any:
-    """The module that holds the layers. This runs at every call."""
-    while "layers" not in model._modules and (inner := {"language_model", "model"} & model._modules.keys()):
-        model = model._modules[min(inner)]
-    return model
+    return path_to_decoder(model)[-1]
 
 
 def _outermost(module: nn.Module) -> list[Any]:

@@ -12,13 +12,45 @@ from liger_patch.kernels.rms_norm import NormSettings
 from liger_patch.kernels.rope import load_pairs, store_pairs
 from liger_patch.kernels.tiles import row_tile, walk
 
-Gains = tuple[Tensor, Tensor] | None
+Weights = tuple[Tensor, Tensor] | None  # of the norms of q and k
+Heads = tuple[int, int, int, int]  # how many of q, how many of k, their size, and how many of their columns turn
 
 
 @triton.jit
-def _gain(gain: tl.tuple, offset: tl.tensor, SIZE: tl.constexpr, PAIRS: tl.constexpr) -> tl.tuple:
+def _load(
+    rows: tl.tensor, stride: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tuple:
+    """Heads as pairs of columns: first the pairs that turn, then the other columns, paired up in the same way."""
+    if ROTARY == SIZE:
+        first, second = load_pairs(rows, stride, inside, SIZE, PAIRS, False)
+    else:
+        pair = tl.arange(0, PAIRS)[None, :].to(tl.int64)
+        rests = inside & (pair >= ROTARY // 2) & (pair < SIZE // 2)
+        first, second = load_pairs(rows, stride, inside, ROTARY, PAIRS, False)
+        first += tl.load(rows + (pair + ROTARY // 2) * stride, rests, other=0).to(tl.float32)
+        second += tl.load(rows + (pair + SIZE // 2) * stride, rests, other=0).to(tl.float32)
+    return first, second
+
+
+@triton.jit
+def _store(
+    rows: tl.tensor, inside: tl.tensor, first: tl.tensor, second: tl.tensor,
+    SIZE: tl.constexpr, ROTARY: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:
+    store_pairs(rows, 1, inside, first, second, ROTARY, PAIRS, False)
+    if ROTARY < SIZE:
+        pair = tl.arange(0, PAIRS)[None, :].to(tl.int64)
+        rests = inside & (pair >= ROTARY // 2) & (pair < SIZE // 2)
+        tl.store(rows + pair + ROTARY // 2, first, rests)
+        tl.store(rows + pair + SIZE // 2, second, rests)
+
+
+@triton.jit
+def _weight(
+    weight: tl.tuple, offset: tl.tensor, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tuple:
     zero = tl.zeros([1, 1], tl.int32)
-    first, second = load_pairs(gain[0] + zero, gain[1], zero == 0, SIZE, PAIRS, False)
+    first, second = _load(weight[0] + zero, weight[1], zero == 0, SIZE, ROTARY, PAIRS)
     return first + offset, second + offset
 
 
@@ -31,118 +63,123 @@ def _unit(first: tl.tensor, second: tl.tensor, inside: tl.tensor, eps: tl.tensor
 @triton.jit
 def _rows(
     tile: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: tl.tensor, period: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> tl.tuple:
     """A tile's tokens, heads, mask and angles. Heads run fastest, and so share their angles through the L1 cache."""
     rows = (tile * ROWS + tl.arange(0, ROWS))[:, None]
     token, head = rows // HEADS, rows % HEADS
-    inside, angle = token < tokens, (token % period).to(tl.int64) * SIZE
-    cos1, cos2 = load_pairs(cos + angle, 1, inside, SIZE, PAIRS, False)
-    sin1, sin2 = load_pairs(sin + angle, 1, inside, SIZE, PAIRS, False)
+    inside, angle = token < tokens, (token % period).to(tl.int64) * ROTARY
+    cos1, cos2 = load_pairs(cos + angle, 1, inside, ROTARY, PAIRS, False)
+    sin1, sin2 = load_pairs(sin + angle, 1, inside, ROTARY, PAIRS, False)
+    if ROTARY < SIZE:
+        rests = tl.arange(0, PAIRS)[None, :] >= ROTARY // 2
+        cos1, cos2 = tl.where(rests, 1, cos1), tl.where(rests, 1, cos2)
     return token.to(tl.int64), head, inside, cos1, cos2, sin1, sin2
 
 
 @triton.jit(do_not_specialize=["tokens", "period", "batch", "slots"], do_not_specialize_on_alignment=["counts"])
 def head_rope_forward(
-    out: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_gain: tl.tuple, k_gain: tl.tuple,
+    out: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tuple, k_weight: tl.tuple,
     cache: tl.tensor, counts: tl.tensor, tokens: tl.tensor, period: tl.tensor, batch: tl.tensor, slots: tl.tensor,
-    eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, OUT_WIDTH: tl.constexpr, Q_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, OUT_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     let_next_kernel_start()
     HEADS: tl.constexpr = Q_HEADS + KV_HEADS * (1 if cache is None else 2)
     token, head, inside, cos1, cos2, sin1, sin2 = _rows(
-        tl.program_id(0), cos, sin, tokens, period, HEADS, SIZE, ROWS, PAIRS)
-    given1, given2 = load_pairs(qkv + (token * (Q_HEADS + 2 * KV_HEADS) + head) * SIZE, 1, inside, SIZE, PAIRS, False)
+        tl.program_id(0), cos, sin, tokens, period, HEADS, SIZE, ROTARY, ROWS, PAIRS)
+    given1, given2 = _load(qkv + token * WIDTH + head * SIZE, 1, inside, SIZE, ROTARY, PAIRS)
     first, second = given1, given2
-    if q_gain is not None:
+    if q_weight is not None:
         first, second, _ = _unit(first, second, inside, eps, SIZE)
         if CAST_FIRST:
             first, second = first.to(qkv.dtype.element_ty), second.to(qkv.dtype.element_ty)
-        q1, q2 = _gain(q_gain, offset, SIZE, PAIRS)
-        k1, k2 = _gain(k_gain, offset, SIZE, PAIRS)
+        q1, q2 = _weight(q_weight, offset, SIZE, ROTARY, PAIRS)
+        k1, k2 = _weight(k_weight, offset, SIZE, ROTARY, PAIRS)
         first, second = first * tl.where(head < Q_HEADS, q1, k1), second * tl.where(head < Q_HEADS, q2, k2)
     first, second, turns = first * cos1 - second * sin1, second * cos2 + first * sin2, head < Q_HEADS + KV_HEADS
-    store_pairs(out + token * OUT_WIDTH + head * SIZE, 1, inside & turns, first, second, SIZE, PAIRS, False)
+    _store(out + token * OUT_WIDTH + head * SIZE, inside & turns, first, second, SIZE, ROTARY, PAIRS)
     if cache is not None:
         length = tokens // batch
         sequence, later = token.to(tl.int32) // length, length - token.to(tl.int32) % length
         rank = tl.load(counts + sequence, inside, other=0).to(tl.int32) - later  # negative for padding
         row = (tl.where(turns, 0, batch) + sequence).to(tl.int64) * KV_HEADS + (head - Q_HEADS) % KV_HEADS
-        store_pairs(cache + (row * slots + rank % slots) * SIZE, 1,
-                    inside & (head >= Q_HEADS) & (rank >= 0) & (later <= slots),
-                    tl.where(turns, first, given1), tl.where(turns, second, given2), SIZE, PAIRS, False)
+        _store(cache + (row * slots + rank % slots) * SIZE, inside & (head >= Q_HEADS) & (rank >= 0) & (later <= slots),
+               tl.where(turns, first, given1), tl.where(turns, second, given2), SIZE, ROTARY, PAIRS)
 
 
 @triton.jit(do_not_specialize=["tokens", "period"])
 def head_rope_backward(
-    dqkv: tl.tensor, partial_dgains: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    q_gain: tl.tuple, k_gain: tl.tuple, tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
-    STAGES: tl.constexpr,
+    dqkv: tl.tensor, partial_dweights: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    q_weight: tl.tuple, k_weight: tl.tuple, tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr,
+    PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     let_next_kernel_start()
     HEADS: tl.constexpr = Q_HEADS + KV_HEADS
     # The programs are a multiple of the heads, so each row of a program's tiles stays with one head.
     is_q = ((tl.program_id(0) * ROWS + tl.arange(0, ROWS)) % HEADS < Q_HEADS)[:, None]
-    if q_gain is not None:
-        q1, q2 = _gain(q_gain, offset, SIZE, PAIRS)
-        k1, k2 = _gain(k_gain, offset, SIZE, PAIRS)
-        gain1, gain2 = tl.where(is_q, q1, k1), tl.where(is_q, q2, k2)
-    dgain1, dgain2 = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
+    if q_weight is not None:
+        q1, q2 = _weight(q_weight, offset, SIZE, ROTARY, PAIRS)
+        k1, k2 = _weight(k_weight, offset, SIZE, ROTARY, PAIRS)
+        weight1, weight2 = tl.where(is_q, q1, k1), tl.where(is_q, q2, k2)
+    dweight1, dweight2 = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(tokens * HEADS, ROWS), tl.num_programs(0), num_stages=STAGES):
-        token, head, inside, cos1, cos2, sin1, sin2 = _rows(tile, cos, sin, tokens, period, HEADS, SIZE, ROWS, PAIRS)
+        token, head, inside, cos1, cos2, sin1, sin2 = _rows(
+            tile, cos, sin, tokens, period, HEADS, SIZE, ROTARY, ROWS, PAIRS)
         place = (token * (HEADS + KV_HEADS) + head) * SIZE
-        up1, up2 = load_pairs(dqkv + place, 1, inside, SIZE, PAIRS, False)
+        up1, up2 = _load(dqkv + place, 1, inside, SIZE, ROTARY, PAIRS)
         d1, d2 = up1 * cos1 + up2 * sin2, up2 * cos2 - up1 * sin1
-        if q_gain is not None:
-            first, second = load_pairs(qkv + place, 1, inside, SIZE, PAIRS, False)
+        if q_weight is not None:
+            first, second = _load(qkv + place, 1, inside, SIZE, ROTARY, PAIRS)
             first, second, scale = _unit(first, second, inside, eps, SIZE)
-            dgain1, dgain2 = dgain1 + d1 * first, dgain2 + d2 * second
-            d1, d2 = d1 * gain1, d2 * gain2
+            dweight1, dweight2 = dweight1 + d1 * first, dweight2 + d2 * second
+            d1, d2 = d1 * weight1, d2 * weight2
             along_row = tl.sum(d1 * first + d2 * second, 1)[:, None] / SIZE
             d1, d2 = (d1 - first * along_row) * scale, (d2 - second * along_row) * scale
-        store_pairs(dqkv + place, 1, inside, d1, d2, SIZE, PAIRS, False)
-    if partial_dgains is not None:
+        _store(dqkv + place, inside, d1, d2, SIZE, ROTARY, PAIRS)
+    if partial_dweights is not None:
         for is_k in tl.static_range(2):
             zero, mine = tl.zeros([1, 1], tl.int32), is_q != (is_k == 1)
-            store_pairs(partial_dgains + (2 * tl.program_id(0) + is_k) * SIZE + zero, 1, zero == 0,
-                        tl.sum(tl.where(mine, dgain1, 0), 0)[None, :], tl.sum(tl.where(mine, dgain2, 0), 0)[None, :],
-                        SIZE, PAIRS, False)
+            _store(partial_dweights + (2 * tl.program_id(0) + is_k) * SIZE + zero, zero == 0,
+                   tl.sum(tl.where(mine, dweight1, 0), 0)[None, :], tl.sum(tl.where(mine, dweight2, 0), 0)[None, :],
+                   SIZE, ROTARY, PAIRS)
 
 
 def forward(
-    out: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int,
+    out: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, weights: Weights, norm: NormSettings, heads: Heads,
     cache: Tensor | None = None, counts: Tensor | None = None,
 ) -> Tensor:
     """Write the finished q and k to the first columns of `out`, which may be `qkv` itself.
 
     `cos` and `sin` are contiguous, and repeat if they have fewer rows than there are tokens. k and v also go to a
     `cache` `[2,B,H,slots,D]`, each sequence's n-th token to slot `n % slots`, where `counts` includes those given.
+    Without a cache, `qkv` need not have v.
     """
-    tokens, size, device = qkv.shape[0], cos.shape[-1], qkv.device
-    tile, rows = row_tile("rope", size // 2, device), tokens * (heads + kv_heads * (1 if cache is None else 2))
-    launch(head_rope_forward, cdiv(rows, tile.rows), device, out, qkv, cos, sin, *map(strided, gains or (None, None)),
-           cache, counts, tokens, cos.numel() // size, *((1, 1) if cache is None else cache.shape[1:4:2]), *norm,
-           out.shape[1], heads, kv_heads, size, tile.rows, power_of_two(size // 2), num_warps=tile.warps,
+    (q_heads, kv_heads, size, _), tokens, device = heads, qkv.shape[0], qkv.device
+    tile, rows = row_tile("rope", size // 2, device), tokens * (q_heads + kv_heads * (1 if cache is None else 2))
+    launch(head_rope_forward, cdiv(rows, tile.rows), device, out, qkv, cos, sin, *map(strided, weights or (None, None)),
+           cache, counts, tokens, cos.shape[:-1].numel(), *((1, 1) if cache is None else cache.shape[1:4:2]), *norm,
+           out.shape[1], qkv.shape[1], *heads, tile.rows, power_of_two(size // 2), num_warps=tile.warps,
            **overlapping(device))
     return out
 
 
 def backward(
-    dqkv: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, gains: Gains, norm: NormSettings, heads: int, kv_heads: int,
-    train_gains: bool,
+    dqkv: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, weights: Weights, norm: NormSettings, heads: Heads,
+    train_weights: bool,
 ) -> tuple[Tensor | None, ...]:
-    """Take `dqkv` back through `forward`, in place. Returns the two gains' gradients."""
-    tokens, size, device = qkv.shape[0], cos.shape[-1], qkv.device
-    tile = row_tile("head_rope_backward" if gains else "rope", size // 2, device)
-    programs, stages = cdiv(tokens * (heads + kv_heads), tile.rows), 1
-    if gains:
+    """Take `dqkv` back through `forward`, in place. Returns the gradients of the two norms' weights."""
+    (q_heads, kv_heads, size, _), tokens, device = heads, qkv.shape[0], qkv.device
+    tile = row_tile("head_rope_backward" if weights else "rope", size // 2, device)
+    programs, stages = cdiv(tokens * (q_heads + kv_heads), tile.rows), 1
+    if weights:
         programs, stages = walk(tile, programs, 4 * (qkv.element_size() + cos.element_size()), device)
-        programs = max(1, programs // (heads + kv_heads)) * (heads + kv_heads)
-    partial = qkv.new_empty(programs, 2 * size, dtype=torch.float32) if train_gains else None
-    launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *map(strided, gains or (None, None)),
-           tokens, cos.numel() // size, *norm[:2], heads, kv_heads, size, tile.rows, power_of_two(size // 2), stages,
+        programs = max(1, programs // (q_heads + kv_heads)) * (q_heads + kv_heads)
+    partial = qkv.new_empty(programs, 2 * size, dtype=torch.float32) if train_weights else None
+    launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *map(strided, weights or (None, None)),
+           tokens, cos.shape[:-1].numel(), *norm[:2], *heads, tile.rows, power_of_two(size // 2), stages,
            num_warps=tile.warps)
-    return (None, None) if partial is None or gains is None else sum_rows(partial, gains[0].dtype).chunk(2)
+    return (None, None) if partial is None or weights is None else sum_rows(partial, weights[0].dtype).chunk(2)

@@ -12,30 +12,33 @@ from liger_patch.kernels.tiles import row_tile
 
 @triton.jit(do_not_specialize=["count"])
 def residual_add(
-    total: tl.tensor, normed: tl.tensor, x: tl.tensor, update: tl.tensor, update_gain: tl.tuple, gain: tl.tuple,
-    count: tl.tensor, width: tl.tensor, update_eps: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    total: tl.tensor, normed: tl.tensor, x: tl.tensor, update: tl.tensor, update_weight: tl.tuple,
+    weight: tl.tuple, count: tl.tensor, width: tl.tensor, scale: tl.tensor, update_eps: tl.tensor, eps: tl.tensor,
+    offset: tl.tensor, CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     let_next_kernel_start()
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     inside, places = (rows < count)[:, None] & (columns < width)[None, :], rows[:, None] * width + columns[None, :]
-    stream, values = tl.load(x + places, inside, other=0), tl.load(update + places, inside, other=0)
-    if update_gain is not None:
-        values = normalised(values, update_gain, columns, width, update_eps, offset, CAST_FIRST)
+    residual, values = tl.load(x + places, inside, other=0), tl.load(update + places, inside, other=0)
+    if update_weight is not None:
+        values = normalised(values, update_weight, columns, width, update_eps, offset, CAST_FIRST)
+    if scale is not None:
+        values = values.to(tl.float32) * scale
     # Rounded before the norm, which then sees what its backward pass will read.
-    stream = (stream.to(tl.float32) + values.to(tl.float32)).to(total.dtype.element_ty)
-    tl.store(total + places, stream, inside)
+    residual = (residual.to(tl.float32) + values.to(tl.float32)).to(total.dtype.element_ty)
+    tl.store(total + places, residual, inside)
     if normed is not None:
-        tl.store(normed + places, normalised(stream, gain, columns, width, eps, offset, CAST_FIRST), inside)
+        tl.store(normed + places, normalised(residual, weight, columns, width, eps, offset, CAST_FIRST), inside)
 
 
 def add(
-    total: Tensor, x: Tensor, update: Tensor, update_gain: Tensor | None, update_eps: float,
-    normed: Tensor | None, gain: Tensor | None, norm: NormSettings,
+    total: Tensor, x: Tensor, update: Tensor, scale: float, update_weight: Tensor | None, update_eps: float,
+    normed: Tensor | None, weight: Tensor | None, norm: NormSettings,
 ) -> None:
-    """Write `total = x + update`, the update normalised first if it has a gain, and `normed` from that if given."""
+    """Write `total = x + scale * update`, the update normalised first if it has a weight, and `normed` if given."""
     count, width = x.shape
     tile = row_tile("rms_norm", width, x.device)
-    launch(residual_add, cdiv(count, tile.rows), x.device, total, normed, x, update, strided(update_gain),
-           strided(gain), count, width, update_eps, *norm, **tile.options, **overlapping(x.device))
+    launch(residual_add, cdiv(count, tile.rows), x.device, total, normed, x, update, strided(update_weight),
+           strided(weight), count, width, None if scale == 1 else scale, update_eps, *norm, **tile.options,
+           **overlapping(x.device))

@@ -9,7 +9,7 @@ from liger_patch import kernels
 from liger_patch.kernels.launcher import cdiv
 from liger_patch.ops import _checks as check
 from liger_patch.ops._dispatch import autocast_dtype
-from liger_patch.ops._projection import product_into
+from liger_patch.ops._matmul import product_into
 
 # Matmuls need thousands of rows to reach full speed. Plain torch gets fewer logits, as it makes fp32 copies of them.
 CHUNK_ROWS = 4096

@@ -11,7 +11,7 @@ from liger_patch.kernels.launcher import opaque
 from liger_patch.ops import _head_chunks as head
 from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_settings, reduced, screened, traits_of
 from liger_patch.ops._dispatch import define, first_order_only, select
-from liger_patch.ops._projection import product_into
+from liger_patch.ops._matmul import product_into
 from liger_patch.reference.loss import cross_entropy_to_gradient
 
 

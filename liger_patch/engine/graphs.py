@@ -1,0 +1,294 @@
+"""Training on CUDA graphs, two for each layer, so that a small model does not wait for Python.
+
+Each layer takes and returns ordinary tensors, so anything may happen between two layers. The batch is laid out as one
+row and filled up to one of a few sizes, so that lengths which change every step share their graphs. All graphs take
+their activations from one pool, in the order of their capture, so only one forward pass at a time may hold it.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_patch.engine import capture
+from liger_patch.engine.call import LayerCall, fingerprint, run_layer
+from liger_patch.engine.run import Positions
+from liger_patch.ops.internal import first_order_only
+
+# Tokens times one layer's weights. Above this an H100 takes longer over a layer than Python takes to launch it.
+MOST_WORK = 1e11
+MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
+MOST_RESTARTS = 4
+_MAIN = ""  # the name of a layer's own input and output, among the side ones
+
+
+class TrainingGraphs:
+    """One model's graphs. They are captured once a forward pass makes the same calls as the one before it."""
+
+    def __init__(self) -> None:
+        self.templates: list[_Template] = []
+        self.captured: _Captured | None = None
+        self.restarts = 0
+        self.given_up: str | None = None  # why
+        self.lock = threading.Lock()
+
+    def release(self) -> None:
+        self.templates, self.captured = [], None
+
+    def discard(self) -> None:
+        if self.captured is not None:
+            self.captured, self.restarts = None, self.restarts + 1
+            if self.restarts == MOST_RESTARTS:
+                self.given_up = "the batches kept outgrowing them, or the parameters kept moving"
+
+    def claim(self, size: int) -> "_Claim | None":
+        """The graphs of this size, for as long as the claim lives. None if they are in use or cannot be had."""
+        with self.lock:
+            if self.given_up or self.is_busy():
+                return None
+            captured, self.captured = self.captured, None  # dropped if a capture fails
+            try:
+                if captured is None or size not in captured.sizes:
+                    if not all(each.is_current() for each in self.templates):
+                        return None
+                    if captured is None or captured.capacity < size:
+                        del captured  # a pool that grew with each size would keep the smaller blocks too
+                        captured = _Captured(self.templates, size)
+                    captured.capture(size)
+            except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
+                self.given_up = f"their capture raised {type(error).__name__}"
+                return None
+            claim = _Claim(captured, captured.sizes[size], size)
+            self.captured, captured.claim = captured, weakref.ref(claim)
+            return claim
+
+    def is_busy(self) -> bool:
+        return self.captured is not None and self.captured.claim() is not None
+
+
+class ForwardPass:
+    """Runs one pass's layers: on the graphs while its calls are the ones that they hold, and else launch by launch."""
+
+    def __init__(self, graphs: TrainingGraphs) -> None:
+        self.graphs, self.expected, self.settings = graphs, graphs.templates, capture.matmul_settings()
+        self.seen: list[_Template] = []
+        self.kinds: dict[int, tuple[int, Positions]] = {}  # by identity, so equal positions may stay apart
+        self.ticket: Any = None
+        self.tokens = self.size = self.replayed = 0
+        self.too_large = False
+
+    def run_layer(self, x: Tensor, call: LayerCall) -> tuple[Tensor, dict[str, Tensor]]:
+        index, tokens = len(self.seen), x.shape[0] * x.shape[1]
+        if index == 0 and not self.too_large:
+            self.tokens, self.too_large = tokens, tokens * sum(map(Tensor.numel, call.parameters.values())) > MOST_WORK
+            if self.too_large:
+                self.graphs.discard()  # such a batch may need their memory
+        if self.too_large:
+            return run_layer(x, call)
+        is_new = id(call.positions) not in self.kinds
+        kind, _ = self.kinds.setdefault(id(call.positions), (len(self.kinds), call.positions))
+        signature = (x.dtype, x.device, x.shape[2], x.requires_grad, kind, self.settings, call.signature)
+        same = index < len(self.expected) and self.expected[index].signature == signature
+        self.seen.append(self.expected[index] if same else _Template(x, call, kind, signature))
+        if same and index == 0 and _are_worth_capturing(self.expected):
+            self._claim()
+        if not same or tokens != self.tokens:
+            self.ticket = None
+        if self.ticket is None:
+            return run_layer(x, call)
+        if is_new:
+            self.ticket.claim.captured.load_positions(kind, call.positions, x.shape[:2], self.size)
+        self.replayed += 1
+        inputs, template = (x, *call.inputs.values()), self.expected[index]
+        out, *outputs = _replay(self.ticket, index, call, *inputs, *(call.parameters[x] for x in template.trained))
+        return out, dict(zip(call.outputs, outputs, strict=True))
+
+    def end(self) -> None:
+        """After the last layer. A pass that differed from the one before it is the pattern for the next."""
+        self.ticket = None
+        with self.graphs.lock:
+            if self.seen and self.seen != self.graphs.templates and (self.replayed or not self.graphs.is_busy()):
+                self.graphs.discard()
+                self.graphs.templates = self.seen
+
+    def _claim(self) -> None:
+        claim = self.graphs.claim(capture.bucket(self.tokens))
+        if claim is not None and claim.captured.templates is self.expected:
+            # Only saved tensors lead to the claim, so that a node which lives on in a kept loss holds nothing.
+            self.ticket, self.size = torch.empty(0), claim.size
+            self.ticket.claim = claim
+
+
+class _Template:
+    """A layer's call, less all that belongs to one batch."""
+
+    def __init__(self, x: Tensor, call: LayerCall, kind: int, signature: tuple[Any, ...]) -> None:
+        self.kind, self.signature, inputs = kind, signature, {_MAIN: x} | call.inputs
+        self.inputs = {name: each.new_empty(0, each.shape[-1]).detach() for name, each in inputs.items()}
+        self.tracked = [name for name, each in inputs.items() if each.requires_grad]
+        self.trained = [name for name, each in call.parameters.items() if each.requires_grad]
+        cos, sin = (each.new_empty(0, each.shape[2]) for each in (call.positions.cos, call.positions.sin))
+        self.call = replace(call, positions=Positions(cos, sin, x.new_empty(0, 2, dtype=torch.int32)), inputs={})
+        self.fingerprints = list(map(fingerprint, call.parameters.values()))
+
+    def is_current(self) -> bool:
+        return self.fingerprints == list(map(fingerprint, self.call.parameters.values()))
+
+
+def _are_worth_capturing(templates: list[_Template]) -> bool:
+    last = templates[-1]
+    return bool(last.tracked or last.trained) and all(
+        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES for each in templates
+    )
+
+
+class _Captured:
+    """The graphs of every size up to `capacity`, and the buffers through which they are fed and read."""
+
+    def __init__(self, templates: list[_Template], capacity: int) -> None:
+        self.templates, self.capacity, self.pool = templates, capacity, capture.new_pool()
+        self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
+        self.sizes: dict[int, list[_LayerGraphs]] = {}
+        self.inputs = [{name: self._rows_like(x) for name, x in each.inputs.items()} for each in templates]
+        kinds = {each.kind: each.call.positions for each in templates}
+        self.positions = {kind: [self._rows_like(x) for x in positions] for kind, positions in kinds.items()}
+        # What leaves a graph is copied at once, and so is a gradient that enters one. So all layers share these.
+        self.shared: dict[Any, Tensor] = {}
+
+    def capture(self, size: int) -> None:
+        layers = [_LayerGraphs(self, index, size) for index in range(len(self.templates))]
+        with torch.no_grad():
+            for each in layers:
+                each.replay_forward = capture.capture(each.forward, self.pool)
+            # All activations are alive meanwhile, so no backward graph writes on them, and it can run twice.
+            for each in reversed(layers):
+                if each.template.tracked or each.template.trained:
+                    each.replay_backward = capture.capture(each.backward, self.pool)
+        for each in layers:
+            each.saved = {}  # the graphs of other sizes may now take the same memory
+        self.sizes[size] = layers
+
+    def load_positions(self, kind: int, positions: Positions, shape: torch.Size, size: int) -> None:
+        (batch, length), (cos, sin, ranges) = shape, positions
+        if ranges is None:
+            ends = torch.arange(1, length + 1, device=cos.device, dtype=torch.int32)
+            ranges = torch.nn.functional.pad(ends[:, None], (1, 0))
+        starts = torch.arange(0, batch * length, length, device=cos.device, dtype=torch.int32)[:, None, None]
+        for buffer, values in zip(self.positions[kind], (cos, sin, ranges + starts), strict=True):
+            _fill(buffer[:size], values.expand(batch, -1, -1))
+
+    def _rows_like(self, x: Any) -> Tensor:
+        return x.new_empty(self.capacity, x.shape[1])
+
+
+class _LayerGraphs:
+    """One layer at one size."""
+
+    replay_forward: Callable[[], None]
+    replay_backward: Callable[[], None]
+
+    def __init__(self, captured: _Captured, index: int, size: int) -> None:
+        self.template = template = captured.templates[index]
+        self.index, self.size, self.capacity, self.shared = index, size, captured.capacity, captured.shared
+        self.inputs = {name: buffer[:size] for name, buffer in captured.inputs[index].items()}
+        positions = Positions(*(buffer[None, :size] for buffer in captured.positions[template.kind]))
+        side = {name: x for name, x in self.inputs.items() if name != _MAIN}
+        self.call = replace(template.call, positions=positions, inputs=side)
+        self.outputs = {_MAIN: self._rows(_MAIN, self.inputs[_MAIN])}  # and in turn their gradients
+        self.input_gradients = [self._rows(name, self.inputs[name]) for name in template.tracked]
+        parameters = template.call.parameters
+        self.gradients = [self._buffer(name, parameters[name], parameters[name].shape) for name in template.trained]
+        self.saved: dict[str, Tensor] = {}
+
+    def forward(self) -> None:
+        run, finish = self.call.forward(self.inputs[_MAIN], 1, bool(self.template.tracked or self.template.trained))
+        finish(self.outputs[_MAIN], None)
+        for name in self.call.outputs:
+            self.outputs[name] = self._rows(name, run.outputs[name]).copy_(run.outputs[name])
+        self.saved = run.saved
+
+    def backward(self) -> None:
+        tracked, trained = self.template.tracked, self.template.trained
+        dx, found = self.call.backward(
+            self.inputs[_MAIN], 1, self.saved, self.outputs[_MAIN], self.outputs, _MAIN in tracked, {*tracked, *trained}
+        )
+        for name, buffer in zip(tracked, self.input_gradients, strict=True):
+            buffer.copy_(dx if name == _MAIN else found[name])  # type: ignore[arg-type]
+        if trained:
+            torch._foreach_copy_(self.gradients, [found[name] for name in trained])
+
+    def _rows(self, name: str, like: Tensor) -> Tensor:
+        return self._buffer(name, like, (self.capacity, like.shape[1]))[: self.size]
+
+    def _buffer(self, name: str, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if (key := (name, like.dtype, shape)) not in self.shared:
+            self.shared[key] = like.new_empty(shape).detach()
+        return self.shared[key]
+
+
+def _fill(buffer: Tensor, values: Tensor | None) -> None:
+    """The filling is zeros: it sees no key, and adds nothing to any gradient."""
+    tokens = 0 if values is None else values.shape[:-1].numel()
+    if values is not None:
+        (buffer if tokens == len(buffer) else buffer[:tokens]).view(values.shape).copy_(values)
+    if tokens < len(buffer):
+        buffer[tokens:].zero_()
+
+
+def _taken(buffer: Tensor, shape: tuple[int, ...], tokens: int) -> Tensor:
+    return (buffer if tokens == len(buffer) else buffer[:tokens]).view(shape).clone()
+
+
+@dataclass
+class _Claim:
+    captured: _Captured
+    layers: list[_LayerGraphs]
+    size: int
+
+
+class _Replayed(torch.autograd.Function):
+    """Its tensors are the layer's input, its side inputs, and its trained parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, ticket: Any, index: int, call: LayerCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        layer, parameters = ticket.claim.layers[index], call.parameters.values()
+        ctx.save_for_backward(ticket, *parameters)
+        ctx.set_materialize_grads(False)
+        ctx.index, ctx.addresses, ctx.tokens = (
+            index,
+            list(map(Tensor.data_ptr, parameters)),
+            tensors[0].shape[:2].numel(),
+        )
+        ctx.shapes = {name: x.shape for name, x in zip(layer.inputs, tensors, strict=False)}
+        for buffer, x in zip(layer.inputs.values(), tensors, strict=False):
+            _fill(buffer, x)
+        layer.replay_forward()
+        return tuple(
+            _taken(buffer, tensors[0].shape if name == _MAIN else (ctx.tokens, -1), ctx.tokens)
+            for name, buffer in layer.outputs.items()
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        first_order_only("the fused decoder layer")
+        ticket, *parameters = ctx.saved_tensors
+        if ctx.addresses != list(map(Tensor.data_ptr, parameters)):
+            raise RuntimeError(
+                "a parameter moved between the forward and the backward pass; patch with cuda_graphs=False"
+            )
+        layer = ticket.claim.layers[ctx.index]
+        for buffer, gradient in zip(layer.outputs.values(), upstream, strict=True):
+            _fill(buffer, gradient)
+        layer.replay_backward()
+        found = dict(zip(layer.template.tracked, layer.input_gradients, strict=True))
+        inputs = [
+            _taken(found[name], shape, ctx.tokens) if name in found else None for name, shape in ctx.shapes.items()
+        ]
+        return None, None, None, *inputs, *(torch._foreach_mul(layer.gradients, 1) if layer.gradients else ())
+
+
+_replay = super(torch.autograd.Function, _Replayed).apply  # as `call._record`

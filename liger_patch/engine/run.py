@@ -1,0 +1,83 @@
+"""What the parts of a layer share while it runs. Activations are `[tokens, width]` matrices throughout."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Unsupported(Exception):
+    """The kernels cannot take a layer with these tensors. They trust every size that a `check` has passed."""
+
+    def __init__(self, why: str, remedy: str = "") -> None:
+        super().__init__(why)
+        self.why, self.remedy = why, remedy
+
+
+class Positions(NamedTuple):
+    """Where each token stands: its rotary angles `[1 or B,S,R]`, and its keys `[B,S,2]` unless it is plainly causal."""
+
+    cos: Tensor
+    sin: Tensor
+    ranges: Tensor | None
+
+
+class State(Protocol):
+    """What a layer remembers of earlier tokens while it decodes."""
+
+    slots: tuple[Tensor, ...]  # a buffer and each row's count, if the rotary kernel is to store k and v itself
+
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """From the new keys and values `[B,H,S,D]` to all that can be seen, and each row's count if they differ."""
+
+
+class Run:
+    """One pass of one layer. Tensors, gradients and saved activations all go by name.
+
+    A side input, such as a per-layer embedding or another layer's keys, is in `tensors` like a parameter, and its
+    gradient goes to `gradients`. A side output, such as keys or a router's logits, goes to `outputs` if it is `wanted`,
+    and its gradient comes back in `output_gradients` if anything used it.
+    """
+
+    state: State | None = None
+    wanted: Collection[str] = ()
+    keeps_activations = False  # for a backward pass
+    recomputed = False  # the saved activations are this pass's own, and may be overwritten
+    needs: Collection[str] = ()  # the tensors whose gradients are asked for
+
+    def __init__(
+        self, tensors: dict[Any, Any], positions: Positions, rows: int, dtype: torch.dtype, adapters: Sequence[str]
+    ) -> None:
+        """`dtype` is that of the products. `adapters` names the layer's LoRA matrices."""
+        self.tensors, self.positions, self.rows, self.dtype, self.adapters = tensors, positions, rows, dtype, adapters
+        self.saved: dict[str, Tensor] = {}
+        self.gradients: dict[Any, Tensor | None] = {}
+        self.outputs: dict[str, Tensor] = {}
+        self.output_gradients: dict[str, Tensor] = {}
+        self._flat: Any = None
+        self._offsets: dict[str, int] = {}
+
+    def save(self, name: str, activation: Tensor) -> Tensor:
+        """Keep it for the backward pass, unless that will recompute it."""
+        if self.keeps_activations:
+            self.saved[name] = activation
+        return activation
+
+    def cast(self, x: Tensor) -> Tensor:
+        return x if x.dtype == self.dtype else x.to(self.dtype)
+
+    def adapter(self, first: str, rows: int) -> Tensor:
+        """`rows` rows of the LoRA matrices from `first` on, cast. All are cast at once, and so come out stacked."""
+        if self._flat is None:
+            self._flat = self.cast(torch._C._nn.flatten_dense_tensors([self.tensors[name] for name in self.adapters]))
+            offset = self._flat.storage_offset()
+            for name in self.adapters:
+                self._offsets[name] = offset
+                offset += self.tensors[name].numel()
+        columns = self.tensors[first].shape[1]
+        return self._flat.as_strided((rows, columns), (columns, 1), self._offsets[first])
+
+
+def columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    return (matrix,) if len(widths) == 1 else matrix.split_with_sizes(widths, 1)

@@ -1,0 +1,1 @@
+"""What users call: `patch`, the one-liners, the auto class and `report`."""

@@ -1,0 +1,117 @@
+"""`patch` and `unpatch`, for one model and for every model of a family in the process."""
+
+import functools
+import gc
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from liger_patch import registry
+from liger_patch.hf.compat import hub_kernels, liger_kernel
+from liger_patch.hf.families import Family, find_models
+from liger_patch.hf.install import parts, probe, verification
+from liger_patch.hf.install.swap import all_or_nothing
+from liger_patch.hf.options import Options, parse
+from liger_patch.hf.plan import forecast
+from liger_patch.hf.plan.decisions import CONSEQUENCES, Severity
+from liger_patch.hf.plan.placement import Placement, place_all
+from liger_patch.hf.plan.state import Record, record_of
+from liger_patch.log import warn_once
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_process_wide: dict[Family, Options] = {}
+
+
+def patch(model: Model, **options: Any) -> Model:
+    """Make a supported model run on our kernels, in place, and return it. A second call replaces the options."""
+    apply(find_models(model), parse(options))
+    return model
+
+
+@overload
+def unpatch(model: Model) -> Model: ...
+@overload
+def unpatch(model: None = None) -> None: ...
+def unpatch(model: nn.Module | None = None) -> nn.Module | None:
+    """Make `model` the stock model again. With no model, undo every one-liner that was called without one."""
+    if model is not None:
+        _undo([each for each, _ in find_models(model)])
+        return model
+    living = dict.fromkeys(each for family in _process_wide for each in _living(family))
+    _undo([each for each in living if (record := record_of(each)) and record.process_wide])
+    while _process_wide:
+        base = _process_wide.popitem()[0].cls("PreTrainedModel")
+        if vars(base).get("post_init") is _post_init(base):  # two families may share it
+            del base.post_init
+    return None
+
+
+def patch_process(family: Family, options: Options) -> None:
+    """Patch the family's models that exist, and each later one as it is built. One patched singly stays as it is."""
+    living = _living(family)
+    single = [model for model in living if (record := record_of(model)) and not record.process_wide]
+    skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
+    apply([find_models(model)[0] for model in living if model not in skipped], options, process_wide=True)
+    base = family.cls("PreTrainedModel")
+    _process_wide[family], base.post_init = options, _post_init(base)
+
+
+@functools.cache
+def _post_init(base: Any) -> Any:
+    def post_init(self: Any) -> None:
+        super(base, self).post_init()
+        for family, options in _process_wide.items():
+            if family.includes(self) and not probe.is_probe(self):
+                apply(find_models(self), options, process_wide=True)
+
+    return post_init
+
+
+def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
+    registry.backend()  # a misspelt one should stop the run now, not at its first step
+    verdicts = [verification.verdict(model.config, family, options) for model, family in models]
+    placed = [place_all(*pair, options, verdict.failed) for pair, verdict in zip(models, verdicts, strict=True)]
+    with all_or_nothing(model for model, _ in models):
+        for (model, family), verdict, placements in zip(models, verdicts, placed, strict=True):
+            losses = _losses(model, options, placements)
+            parts.remove(model)
+            record = Record(options, process_wide, tuple(verdict.failed.items()))
+            parts.install(model, family, record, placements, verdict.mask_positions)
+            if options.strict and (losses := losses + _losses_in_calls(model)):
+                raise RuntimeError(f"strict=True, but {'; '.join(losses)}")
+            for loss in losses:
+                warn_once(loss)
+
+
+def _losses(model: Any, options: Options, placements: dict[str, Placement]) -> list[str]:
+    if options.attention_normalizer != "softmax" and (refusals := placements["attention"].refusals):
+        raise RuntimeError(f"attention_normalizer={options.attention_normalizer!r} cannot be applied: {refusals[0]}")
+    if liger_kernel.is_applied(model):
+        names = ", ".join(part for part, each in placements.items() if each.refusals)
+        return [liger_kernel.EXPLANATION + (f" (left alone: {names})" if names else "")]
+    return [f"{part} is left alone: {why}" for part, each in placements.items() for why in dict.fromkeys(each.refusals)]
+
+
+def _losses_in_calls(model: Any) -> list[str]:
+    """What is certain already. The rest, such as a dtype that autocast may yet mend, is left to the call."""
+    decisions = forecast.of_modules(model, model.training).decisions
+    found = [(part, each) for part in decisions for each in decisions[part].values() if each]
+    return list(
+        dict.fromkeys(f"{CONSEQUENCES[part]}, as {each}" for part, each in found if each.severity == Severity.STRICT)
+    )
+
+
+def _undo(models: list[Any]) -> None:
+    with all_or_nothing(models):
+        for model in models:
+            parts.remove(model)
+            hub_kernels.put_back(model)
+
+
+def _living(family: Family) -> list[Any]:
+    gc.collect()
+    base = family.cls("PreTrainedModel")
+    # By type, since `isinstance` would wake every lazy proxy in the process.
+    models = [each for each in gc.get_objects() if issubclass(type(each), base)]
+    return [model for model in models if family.includes(model) and not probe.is_probe(model)]

@@ -1,0 +1,1 @@
+"""All that depends on the internals of torch, transformers and the libraries around them."""

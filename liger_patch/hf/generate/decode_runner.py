@@ -1,0 +1,205 @@
+"""A model's forward passes within `generate()`: the prompt, then one CUDA graph for each token.
+
+Both run the model's own `forward`, so its embedding, angles, last norm and head are transformers' code. Only the
+layers run on our cache.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_patch.engine import capture
+from liger_patch.engine.batch import Batch
+from liger_patch.engine.cache import KVCache, LayerShape
+from liger_patch.engine.call import LayerCall, fingerprint
+from liger_patch.engine.decoding import Decoding, first_norm
+from liger_patch.hf.compat.classes import shallow_copy
+from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.decisions import Plan
+from liger_patch.hf.plan.generate import has_long_rope, outside_the_layers
+from liger_patch.hf.plan.state import state_of
+
+MOST_GRAPHS = 8
+MOST_IDLE_SHARE = 0.1  # of the device's memory: a larger cache is freed when its call ends
+FIRST_NEW_TOKENS = 512  # `max_new_tokens` is often far more than will come, so the cache starts with these and grows
+_CHANGED = "a layer was hooked or replaced during generate(); patch with fast_generate=False"
+
+
+@contextlib.contextmanager
+def borrowed(model: Any, plan: Plan, layers: list[LayerCall]) -> Iterator["DecodeRunner"]:
+    """The model's runner, or a new one while another thread has it. One that met an error is not given back."""
+    idle = state_of(model.base_model).runners
+    try:
+        runner = idle.pop()
+    except IndexError:
+        runner = DecodeRunner()
+    runner.model, runner.plan, runner.layers = model, plan, layers
+    try:
+        yield runner
+    except BaseException:
+        runner.reset()  # the traceback holds on to it, and a retry needs the memory
+        raise
+    runner.rest()
+    idle[:] = [runner]
+
+
+class DecodeRunner:
+    """Kept from call to call, and used by one at a time. Between calls it holds neither the model nor its weights."""
+
+    model: Any
+    plan: Plan
+    layers: list[LayerCall]  # as planned
+
+    def __init__(self) -> None:
+        self.last_step: Any = None  # an event: that step outlasts its call, and the next may be on another stream
+        self.reset()
+
+    def reset(self) -> None:
+        self.signature: Any = None
+        self.cache: Any = None
+        self.pool: Any = None
+        self.frequencies: Any = None  # LongRoPE's, as the prompt chose them
+        self.current: _Step | None = None
+        self.graphs: dict[tuple[int, ...], _Step] = {}  # the most recently used last
+
+    def prefill(self, prompt: dict[str, Tensor], batch: Batch, windows: Sequence[int | None], most_new: int) -> Any:
+        """The logits after a prompt that is padded on the left, or None if a layer turned out not to be fused."""
+        (rows, length), device = batch.shape, batch.device
+        if self.last_step is not None:
+            self.last_step.wait()
+        counts = torch.full((rows,), length, device=device) if batch.real is None else batch.counts()
+        self.length = length if batch.real is None else int(batch.real.sum(1).max())  # of the longest row
+        self.most = self.length + most_new
+        signature = self._signature(windows)
+        if signature != self.signature:
+            self.reset()
+            shapes = [_shape(call, window) for call, window in zip(self.layers, windows, strict=True)]
+            self.cache, self.signature = KVCache(shapes, self.layers[0].dtype, device), signature
+        self.cache.arrange(rows, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
+        logits = self.forward(prompt, batch, counts, is_prompt=True)
+        if has_long_rope(self.model.base_model):
+            chosen = self.model.base_model.rotary_emb.inv_freq
+            self.frequencies = chosen.clone() if self.frequencies is None else self.frequencies.copy_(chosen)
+        self.start = torch.stack([prompt["position_ids"][:, -1].expand(rows).long(), counts])
+        self.steps, self.current = 0, None
+        return logits
+
+    def step(self, tokens: Tensor, graphed: bool) -> Tensor:
+        """The logits after one more token a row. The next step overwrites them."""
+        rows, capacity = self.cache.shape
+        if self.length + self.steps == capacity:
+            self.cache.arrange(rows, _capacity(min(self.most, capacity + max(capacity // 2, FIRST_NEW_TOKENS))), True)
+            self.current = None
+        if self.current is None or graphed != bool(self.current.replay):
+            self.current = self._step_for(graphed)
+            self.current.state.copy_(self.start + self.steps)
+        self.steps += 1
+        self.current.tokens.copy_(tokens[:, None])
+        self.current.replay() if self.current.replay else self.current.run(self)
+        return self.current.logits
+
+    def forward(self, inputs: dict[str, Tensor], batch: Batch, counts: Tensor, is_prompt: bool) -> Tensor | None:
+        """The last position's logits, or None if a layer did not run on the cache."""
+        call = Call(self.plan)
+        call.decoding = _Pass(self, counts, is_prompt)
+        usual = {"attention_mask": batch, "use_cache": False, "logits_to_keep": 1, "return_dict": True}
+        quiet = {"output_attentions": False, "output_hidden_states": False}
+        logits = self.model(**inputs, **usual, **quiet, **{KEYWORD: call}).logits[:, -1]
+        return logits if call.decoding.done == len(self.layers) else None
+
+    def export(self, cache: Any, steps: int, length: int) -> None:
+        """Fill transformers' `cache` as it would be after `steps`, with `length` columns. One more may have run."""
+        for index, (layer, (_, _, window)) in enumerate(zip(cache.layers, self.cache.shapes, strict=True)):
+            columns = length if window is None else min(length, window - 1)
+            cache.update(*self.cache.last(index, self.start[1] + steps, columns), index)
+            if window is not None:
+                layer.cumulative_length = length
+
+    def rest(self) -> None:
+        self.current, self.model, self.layers = None, None, []
+        if self.cache is not None and (device := self.cache.device).type == "cuda":
+            self.last_step = torch.cuda.current_stream(device).record_event()
+            if self.cache.nbytes > MOST_IDLE_SHARE * torch.cuda.get_device_properties(device).total_memory:
+                self.reset()
+
+    def _step_for(self, graphed: bool) -> "_Step":
+        if not graphed:
+            return _Step(self.start)
+        key = (*self.cache.shape, self.cache.moves)
+        step = self.graphs.pop(key, None)
+        if step is None:
+            step, self.pool = _Step(self.start), self.pool or capture.new_pool()
+            step.replay = capture.capture(functools.partial(step.run, self), self.pool)
+        valid = [(other, graph) for other, graph in self.graphs.items() if other[2] == key[2]]
+        self.graphs = dict([*valid, (key, step)][-MOST_GRAPHS:])
+        return step
+
+    def _signature(self, windows: Sequence[int | None]) -> Any:
+        """All that a graph has built in: addresses, and plain settings such as a scale or a cap."""
+        model, decoder = self.model, self.model.base_model
+        modules = [model.lm_head, *(each for _, each in outside_the_layers(decoder))]
+        holders = [each for each in modules if not (has_long_rope(decoder) and each is decoder.rotary_emb)]
+        tensors = [fingerprint(x) for each in holders for x in (*each.parameters(), *each.buffers())]
+        kinds = [(type(each), each.training and "Dropout" in type(each).__name__) for each in modules]
+        owners: list[nn.Module] = [*modules, decoder, model.config]
+        numbers = [(name, x) for each in owners for name, x in vars(each).items() if type(x) in (int, float)]
+        modes = "forward" in vars(model), torch.is_inference_mode_enabled(), capture.matmul_settings()
+        return [call.signature for call in self.layers], list(windows), tensors, numbers, kinds, modes
+
+
+class _Pass:
+    """One forward pass on the runner's cache, as the decoder and its layers see it."""
+
+    def __init__(self, runner: DecodeRunner, counts: Tensor, is_prompt: bool) -> None:
+        self.runner, self.counts, self.is_prompt = runner, counts, is_prompt
+        self.decoding, self.done = Decoding(), 0
+
+    def decoder(self, decoder: Any) -> Any:
+        """LongRoPE would ask the device for the largest position at each step, which a graph cannot do."""
+        if self.is_prompt or not has_long_rope(decoder):
+            return decoder
+        buffers = decoder.rotary_emb._buffers | {"inv_freq": self.runner.frequencies}
+        rotary = shallow_copy(decoder.rotary_emb, rope_type="default", _buffers=buffers)
+        return shallow_copy(decoder, _modules=decoder._modules | {"rotary_emb": rotary})
+
+    def run_layer(self, x: Tensor, call: LayerCall) -> Tensor:
+        index, cache, layers = self.done, self.runner.cache, self.runner.layers
+        fits = index < len(cache.shapes) and _shape(call, cache.shapes[index].window) == cache.shapes[index]
+        if not (fits and (call.dtype, x.device, len(x)) == (cache.dtype, cache.device, cache.shape[0])):
+            raise RuntimeError(_CHANGED)
+        self.done += 1
+        following = first_norm(layers[self.done]) if self.done < len(layers) else None
+        return self.decoding.run_layer(x, call, cache.state(index, self.counts, self.is_prompt), following)
+
+
+class _Step:
+    """One step's inputs and output, at fixed addresses."""
+
+    logits: Tensor
+
+    def __init__(self, start: Tensor) -> None:
+        self.state = start.clone()  # each row's last position, and its count of tokens
+        self.tokens = start.new_zeros(start.shape[1], 1)
+        self.replay: Callable[[], None] | None = None
+
+    def run(self, runner: DecodeRunner) -> None:
+        positions, counts = self.state.add_(1)
+        batch = Batch((len(self.tokens), 1), self.tokens.device, None, None)
+        inputs = {"input_ids": self.tokens, "position_ids": positions[:, None]}
+        if (logits := runner.forward(inputs, batch, counts, is_prompt=False)) is None:
+            raise RuntimeError(_CHANGED)
+        self.logits = logits
+
+
+def _shape(call: LayerCall, window: int | None) -> LayerShape:
+    mixer: Any = call.layer.steps[0].block
+    return LayerShape(mixer.widths(call.start(1))[1] // mixer.head_size, mixer.head_size, window)
+
+
+def _capacity(tokens: int) -> int:
+    """Few sizes, so that prompts of many lengths share a graph."""
+    return capture.bucket(tokens, least_step=256)

@@ -1,0 +1,118 @@
+"""`generate()`: transformers prepares the call, and where the plan allows it, our loop takes the place of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
+
+from liger_patch.engine import capture
+from liger_patch.engine.batch import Batch
+from liger_patch.engine.call import on_kernels
+from liger_patch.hf.compat.guard import ModelGuard
+from liger_patch.hf.generate import decode_runner, token_loop
+from liger_patch.hf.generate.decode_runner import DecodeRunner
+from liger_patch.hf.plan import generate as decide
+from liger_patch.hf.plan.decisions import Fallback, Plan, expected, logged
+from liger_patch.hf.plan.layer import NO_KERNELS
+from liger_patch.hf.plan.state import new_plan, state_of
+from liger_patch.hf.read.inputs import CACHE_NAMES, HostInputs
+
+
+def members(stock: Any) -> dict[str, Any]:
+    if getattr(stock, "_sample", None) is not GenerationMixin._sample:
+        return {}
+
+    @functools.wraps(stock._sample)
+    def _sample(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or args or "_liger_generates" not in vars(self):
+            return stock._sample(self, input_ids, *args, **kwargs)
+        plan, state = new_plan(self), state_of(self.base_model)
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # a new thread is on 0
+            output = _generate(self, plan, input_ids, **kwargs)
+        if isinstance(output, Fallback):
+            (plan := Plan()).decide("generate", output)
+            output = stock._sample(self, input_ids, **kwargs)
+            plan = (state.last or plan).with_decisions_of(plan)
+        state.last = plan
+        return output
+
+    return {"_sample": _sample}
+
+
+def _generate(
+    model: Any,
+    plan: Plan,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
+) -> Any:
+    """Its output, or the `Fallback` that leaves the call to transformers' loop."""
+    if not on_kernels(model.device, model.dtype):
+        return NO_KERNELS
+    layers = logged("the ranks generate in step") if synced_gpus else decide.of_model(model)
+    if isinstance(layers, Fallback):
+        return layers
+    cache_name = next((name for name in CACHE_NAMES if inputs.get(name) is not None), "")
+    cache: Any = inputs.get(cache_name)
+    embeddings, positions = inputs.get("inputs_embeds"), inputs.get("position_ids")
+    tokens = input_ids if embeddings is None else embeddings
+    if fallback := decide.of_call(model, tokens, generation_config, stopping_criteria, cache, inputs):
+        return fallback
+    (rows, length), most_new = tokens.shape[:2], stopping_criteria.max_length - input_ids.shape[1]
+    real = HostInputs(inputs.get("attention_mask"), None).values("mask")
+    positions = torch.arange(length, device=tokens.device)[None] if positions is None else positions
+    if fallback := decide.of_prompts(model, real, positions, most_new):
+        return fallback
+
+    batch = Batch((rows, length), tokens.device, None if real is None or real.all() else real, None)
+    prompt = {"input_ids" if embeddings is None else "inputs_embeds": tokens, "position_ids": positions}
+    windows = [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
+    with decode_runner.borrowed(model, plan, layers) as runner:
+        if (logits := runner.prefill(prompt, batch, windows, most_new)) is None:
+            return logged("a layer did not run fused")
+        graphed = vars(model)["_liger_generates"] == "graphs" and capture.available(tokens.device)
+        step: Callable[..., Tensor] = functools.partial(runner.step, graphed=graphed)
+        if any(map(_may_change_the_model, (*logits_processor, *stopping_criteria, streamer))):
+            step = _watchful_step(model, runner, graphed)
+        made = token_loop.generate(
+            input_ids, logits, step, logits_processor, stopping_criteria, generation_config, streamer
+        )
+        steps = made.sequences.shape[1] - input_ids.shape[1] - 1
+        plan.decide("generate", None)
+        plan.decide("graphs", None if graphed else expected("cuda_graphs=False, or they cannot be captured here"))
+        plan.decide("padding_free", None if batch.real is None else expected("the call has a cache"))
+        plan.real_tokens = (rows * length if real is None else int(real.sum())) + rows * steps
+        plan.computed_tokens = rows * (length + runner.steps)
+        if not generation_config.return_dict_in_generate:
+            return made.sequences
+        runner.export(cache, steps, length + steps)
+        return GenerateDecoderOnlyOutput(**made._asdict(), **{cache_name: cache})
+
+
+def _may_change_the_model(callback: Any) -> bool:
+    own = callback is not None and not type(callback).__module__.startswith("transformers.")
+    return own or isinstance(callback, PrefixConstrainedLogitsProcessor)
+
+
+def _watchful_step(model: Any, runner: DecodeRunner, graphed: bool) -> Callable[[Tensor], Tensor]:
+    """The caller's code runs between the steps, and may switch an adapter or add a hook, which no graph would see."""
+    holder = torch.nn.ModuleList([model])  # a guard watches what is below its root
+    guard = ModelGuard(holder, tensors=True)
+
+    def step(tokens: Tensor) -> Tensor:
+        if guard.holds(holder):
+            return runner.step(tokens, graphed)
+        if isinstance(layers := decide.of_model(model), Fallback):
+            raise RuntimeError(f"the model changed during generate(), and {layers.why}; patch with fast_generate=False")
+        runner.layers = layers
+        return runner.step(tokens, graphed=False)
+
+    return step

@@ -1,0 +1,1 @@
+"""Checking each replacement on a tiny model, and putting it onto the modules."""

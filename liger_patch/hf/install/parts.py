@@ -1,0 +1,57 @@
+"""Putting the replacements onto the modules that the plan has placed them on, and taking them off."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from liger_patch.hf.compat.checkpointing import FUNCTION
+from liger_patch.hf.families import Family
+from liger_patch.hf.install.swap import attach, detach
+from liger_patch.hf.plan.placement import Placement, classes, decoders, stranger_among
+from liger_patch.hf.plan.state import Record, state_of
+
+
+def install(
+    model: Any, family: Family, record: Record, placements: dict[str, Placement], mask_positions: tuple[str, ...]
+) -> None:
+    def taking(part: str) -> list[Any]:
+        return placements[part].modules if part in placements else []
+
+    options, any_shape = record.options, family.needs_padding is None
+    for module in taking("rms_norm"):
+        attach(module, ("rms_norm", *family.norm))
+    for part in ("mlp", "experts", "router", "decay_gate", "gated_norm"):
+        for module in taking(part):
+            attach(module, (part,))
+    for module in taking("layer"):
+        attach(module, ("layer", options.lora, tuple(map(tuple, family.steps))))
+        vars(module)["_liger_checkpointer"] = vars(module).get(FUNCTION)
+    rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
+    for module in rope | attention | softmax:
+        replaced = module in softmax or (options.attention_normalizer != "softmax" and module in attention)
+        normalizer = options.attention_normalizer if replaced else None
+        attach(module, ("attention", module in rope, module in attention, normalizer, family.rope))
+    drops_padding = bool(taking("padding_free")) and options.padding_free
+    for module in decoders(model, family) if attention else ():
+        attach(module, ("decoder", drops_padding, options.cuda_graphs, any_shape, mask_positions))
+        state_of(module)
+    if taking("loss") or (attention and hasattr(model, "lm_head")):
+        checked = stranger_among(model, classes(family, "loss")) is None
+        attach(model, ("head", checked))
+        if options.fast_generate and checked and taking("layer") and any_shape:
+            model._liger_generates = "graphs" if options.cuda_graphs else "launches"
+    if taking("loss"):
+        model._liger_loss = "linear_cross_entropy" if options.fused_linear_cross_entropy else "cross_entropy"
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["_liger_patch"] = record
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        detach(module)
+        if "_liger_state" in vars(module):
+            state_of(module).release()
+        for name in [name for name in vars(module) if name.startswith("_liger_")]:
+            del vars(module)[name]

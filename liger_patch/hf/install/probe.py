@@ -1,0 +1,129 @@
+"""A tiny model with all that is peculiar to a large one, and what it computes."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_patch.hf.compat.provenance import callees, undecorated
+from liger_patch.hf.compat.rebinding import rebind
+from liger_patch.hf.families import Family, decoder_of
+from liger_patch.hf.modules.masks import BUILDERS
+from liger_patch.hf.read.inputs import CACHE_NAMES
+
+_OUTER = {
+    "tie_word_embeddings": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True,
+    "_attn_implementation": "eager", "_experts_implementation": None, "_liger_probe": True,
+}  # fmt: skip
+_TINY = {
+    "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 32, "rms_norm_eps": 0.1,
+    "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+# Set only where the real config uses them, to values that are small and make a difference at this size.
+_WHERE_USED = {
+    "sliding_window": 3, "attention_chunk_size": 3, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0,
+    "num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "top_k_experts": 2, "decoder_sparse_step": 1,
+    "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "intermediate_size_mlp": 8,
+    "mlp_only_layers": [], "moe_layers": [1], "cross_attention_layers": [], "output_router_logits": False,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 8,
+    "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4, "laurel_rank": 4,
+}  # fmt: skip
+_PER_LAYER = ("layer_types", "no_rope_layers", "activation_sparsity_pattern")
+
+
+def is_probe(model: Any) -> bool:
+    return getattr(model.config, "_liger_probe", False)
+
+
+def shrunk(config: Any) -> Any:
+    whole = copy.deepcopy(config)
+    tiny = whole.get_text_config()
+    tiny.per_layer_config = None
+    # The head size stays, as some rotary settings are lists of that length. Some families take it from the width.
+    tiny.head_dim = getattr(tiny, "head_dim", None) or tiny.hidden_size // tiny.num_attention_heads
+    changes = _TINY | {name: value for name, value in _WHERE_USED.items() if getattr(tiny, name, None)}
+    changes["hidden_size"] = 16 if hasattr(type(tiny), "head_dim") else 4 * tiny.head_dim
+
+    lists = {name: values for name in _PER_LAYER if (values := getattr(tiny, name, None))}
+    kinds = sorted(set(zip(*lists.values(), strict=False))) or [()]
+    shares = bool(getattr(tiny, "num_kv_shared_layers", 0))
+    kinds *= 2 if shares or len(kinds) == 1 else 1  # two show what happens between layers
+    changes |= {name: [kind[place] for kind in kinds] for place, name in enumerate(lists)}
+    changes |= {"num_hidden_layers": len(kinds)} | ({"num_kv_shared_layers": len(kinds) // 2} if shares else {})
+    changes["intermediate_size"] = [24] * len(kinds) if isinstance(vars(tiny).get("intermediate_size"), list) else 24
+    if both_ways := getattr(tiny, "use_bidirectional_attention", None):  # it would take attention out of the check
+        changes["use_bidirectional_attention"] = False if both_ways is True else None
+    if hasattr(tiny, "mlp_only_layers"):
+        changes["mlp_only_layers"] = [0]
+    if hasattr(getattr(whole, "vision_config", None), "depth"):
+        whole.vision_config.depth = 1
+    for target, values in ((whole, _OUTER), (tiny, _OUTER | changes)):
+        for name, value in values.items():
+            setattr(target, name, value)
+    return whole
+
+
+def build(config: Any, family: Family) -> Any:
+    """Built without storage and filled from a private generator, so that the user's random state is not touched."""
+    with torch.device("meta"):
+        causal = family.cls("ForCausalLM")
+        model = causal(config.get_text_config()) if causal else family.cls("ForConditionalGeneration")(config)
+    generator = torch.Generator().manual_seed(0)
+    for module in (decoder_of(model), model.lm_head):  # a vision tower stays without storage
+        for tensor in (*module.to_empty(device="cpu").float().parameters(), *module.buffers()):
+            tensor.data.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.7, generator=generator)
+    if (delta := family.cls("GatedDeltaNet")) is not None:
+        plain = _on_plain_torch(delta)
+        for module in model.modules():
+            module.__class__ = plain if type(module) is delta else type(module)
+    return model.eval()
+
+
+def _on_plain_torch(cls: Any) -> Any:
+    """Where flash-linear-attention is installed, a delta layer would call it even for tensors on the CPU."""
+    forward = rebind(cls.forward, {name: undecorated(function) for name, function in callees(cls.forward).items()})
+    return type(cls.__name__, (cls,), {"forward": forward, "__module__": cls.__module__, "_liger_stands_for": cls})
+
+
+def mask_positions(model: Any) -> tuple[str, ...]:
+    """The forms of `position_ids` that its decoder hands to its mask builders, which find packed documents by them."""
+    decoder, text = decoder_of(model), torch.arange(2)[None]
+
+    def builder(**arguments: Any) -> None:
+        raise _Reached(arguments.get("position_ids") is not None)
+
+    def hands_on(positions: Tensor) -> bool:
+        try:
+            forward = rebind(type(decoder).forward, dict.fromkeys(BUILDERS, builder))
+            forward(decoder, input_ids=text, position_ids=positions, use_cache=False)
+        except Exception as error:  # or it cannot take that form
+            return isinstance(error, _Reached) and error.args[0]
+        return False
+
+    return tuple(form for form, x in (("text", text), ("axes", text.expand(4, 1, 2))) if hands_on(x))
+
+
+class _Reached(Exception):
+    pass
+
+
+def results(model: Any) -> list[Tensor]:
+    tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
+    real = torch.stack([position >= 2, position < 4])
+    batches = (
+        {"labels": tokens, "attention_mask": real.long()},
+        {"labels": tokens, "position_ids": (position % 5)[None]},
+        {"labels": tokens.masked_fill(~real | (position == 2), -100), "attention_mask": real.long()},  # can be dropped
+    )
+    outputs = [model(input_ids=tokens, use_cache=False, **batch) for batch in batches]
+    loss = outputs[0].loss + outputs[1].loss + outputs[2].loss
+    parameters = [each for each in model.parameters() if each.requires_grad and not each.is_meta]
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    logits = [output.logits.detach().clone() for output in outputs]
+    with torch.no_grad():
+        cache = model(input_ids=tokens[:, :5], use_cache=True)[1]
+        name = next((name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters), "cache")
+        continued = model(input_ids=tokens[:, 5:], **{name: cache}).logits
+    return [loss.detach(), logits[0], logits[1], logits[2][real], continued, *gradients]

@@ -1,0 +1,101 @@
+"""A decoder call on whole sequences, without a cache. Its masks are made on the host, and its padding can be dropped."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from liger_patch.engine.batch import Batch
+from liger_patch.hf.plan import packing, padding
+from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.state import State
+from liger_patch.hf.read.attention import follows_length, loaded_with_flash
+from liger_patch.hf.read.inputs import HostInputs, asks_for
+from liger_patch.log import warn_once
+
+
+def run(decoder: Any, forward: Any, call: Call, state: State, arguments: dict[str, Any], as_if_cached: bool) -> Any:
+    """`as_if_cached` says that stock would have built a cache, and so would not look for packed documents."""
+    mask, positions, plan = arguments.get("attention_mask"), arguments.get("position_ids"), call.plan
+    inputs = (
+        call.inputs if call.inputs is not None and call.inputs.covers(mask, positions) else HostInputs(mask, positions)
+    )
+    # All that needs no values comes first, while the device may still be busy with the step before.
+    if arguments.get("inputs_embeds") is None:  # in the caller's shape, on which a hook such as NEFTune's depends
+        arguments |= {"inputs_embeds": decoder.embed_tokens(arguments["input_ids"]), "input_ids": None}
+    x, scores = arguments["inputs_embeds"], asks_for(decoder.config, arguments, "output_attentions")
+    arguments |= {KEYWORD: call, "use_cache": False, "output_attentions": scores}  # a config is slow to ask
+    fallback = None if mask is None else padding.of_call(decoder, call, state, arguments)
+
+    batch = _batch(decoder, x, inputs, as_if_cached)
+    plan.real_tokens = plan.computed_tokens = x.shape[0] * x.shape[1]
+    if batch.real is None:
+        plan.decide("padding_free", None)
+    else:
+        plan.real_tokens, needed = int(batch.real.sum()), _needed_padding(decoder, batch, call, inputs)
+        tokens = int((batch.real | needed).sum())
+        if plan.decide("padding_free", fallback or padding.of_gain(decoder, x, tokens)) and tokens < batch.real.size:
+            batch.drop_padding(needed)
+            plan.computed_tokens = tokens
+    if batch.token_index is None:
+        return forward(decoder, **arguments | ({} if batch.has_holes() else {"attention_mask": batch}))
+
+    positions = torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
+    arguments |= {
+        "attention_mask": batch,
+        "inputs_embeds": batch.flattened(x),
+        "position_ids": batch.flattened(positions),
+    }
+    as_dict = arguments.pop("return_dict", getattr(decoder.config, "return_dict", True))
+    output = _restored(forward(decoder, **arguments, return_dict=True), batch, functools.partial(_give_up, state))
+    return output.to_tuple() if as_dict is False else output
+
+
+def _batch(decoder: Any, x: Tensor, inputs: HostInputs, as_if_cached: bool) -> Batch:
+    real, positions, starts = inputs.values("mask"), inputs.values("positions"), None
+    padded = real is not None and not real.all()
+    if positions is not None:
+        jumps, flash = np.diff(positions) != 1, loaded_with_flash(decoder.config)
+        if (jumps & real[:, 1:] & real[:, :-1] if padded else jumps).any():
+            # transformers looks for packed documents only where there is neither a mask nor a cache, and flash
+            # attention, which we replace, wherever there is no padding.
+            if (real is None and not as_if_cached) or (flash and not padded):
+                starts = np.maximum.accumulate(np.pad(jumps, ((0, 0), (1, 0))) * np.arange(x.shape[1]), 1)
+            else:
+                packing.warn(packing.MASK_OR_CACHE)
+    return Batch((x.shape[0], x.shape[1]), x.device, real if padded else None, starts)
+
+
+def _needed_padding(decoder: Any, batch: Batch, call: Call, inputs: HostInputs) -> Any:
+    """The padded positions without which the loss would not be stock's."""
+    real, labelled = batch.real, call.inputs and call.inputs.labelled()
+    if labelled is None or labelled.shape != real.shape:  # the last pad before a text predicts its first token
+        labelled = np.pad(real[:, 1:], ((0, 0), (0, 1)))
+    needed = ~real & labelled
+    if follows_length(decoder):  # the largest position counts, whether it is padding or not
+        positions = inputs.values("positions")
+        needed.flat[batch.shape[1] - 1 if positions is None else positions.argmax()] = True
+    return needed
+
+
+def _restored(output: Any, batch: Batch, on_lost_gradient: Any) -> Any:
+    restore = functools.partial(batch.restored, on_lost_gradient=on_lost_gradient)
+    last, output["last_hidden_state"] = output.last_hidden_state, restore(output.last_hidden_state)
+    if output.hidden_states is not None:
+        output["hidden_states"] = tuple(
+            x if x is None else output.last_hidden_state if x is last else restore(x) for x in output.hidden_states
+        )
+    if output.get("router_logits") is not None:
+        output["router_logits"] = tuple(restore(x[None]).flatten(0, 1) for x in output.router_logits)
+    return output
+
+
+def _give_up(state: State) -> None:
+    """A gradient came for dropped positions. From the next call on, the results are stock's again."""
+    state.needs_padding = True
+    warn_once(
+        "the loss uses outputs at padded positions without a label, which were zeros in this step and got no gradient; "
+        "this model keeps its padding from now on, and padding_free=False does so from the start"
+    )

@@ -1,0 +1,140 @@
+"""The decoder: its own `forward`, with the kind of mask that the plan allows and the call handed down to the layers."""
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+from liger_patch.engine.graphs import ForwardPass
+from liger_patch.hf.compat import checkpointing
+from liger_patch.hf.compat.provenance import callees
+from liger_patch.hf.compat.rebinding import rebind
+from liger_patch.hf.modules import cacheless, dense_masks, masks
+from liger_patch.hf.plan import attention, flash, layer, packing, padding
+from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
+from liger_patch.hf.plan.state import State, new_plan, state_of
+from liger_patch.hf.read.inputs import asks_for, cache_of, is_empty, tokens_of
+
+
+def members(
+    stock: Any,
+    drops_padding: bool | str = True,
+    cuda_graphs: bool = True,
+    any_shape: bool = True,
+    mask_positions: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    """`any_shape` says that the decoder treats each token alone, apart from attention and its positions.
+
+    `mask_positions` has the forms of `position_ids` in which its masks look for documents: "text", "axes" or both.
+    """
+    ways = dict.fromkeys(masks.BUILDERS, masks.build) | {"create_chunked_causal_mask": dense_masks.chunked}
+    builders = {name: builder for name, builder in callees(stock.forward).items() if name in ways}
+    compact = rebind(stock.forward, {name: functools.partial(ways[name], each) for name, each in builders.items()})
+    parameters = list(inspect.signature(stock.forward).parameters)[1:]
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = kwargs.pop(KEYWORD, None)
+        arguments = dict(zip(parameters, args, strict=False)) | kwargs
+        if torch.compiler.is_compiling():
+            return (compact if _compiles_with_compact_masks(self, arguments) else stock.forward)(self, *args, **kwargs)
+        if len(arguments) != len(args) + len(kwargs):
+            return stock.forward(self, *args, **kwargs)  # which raises
+        call, state = call or Call(new_plan(self)), state_of(self)
+        call.structure, state.last = state.structure(self), call.plan
+        if call.decoding is not None:
+            return compact(call.decoding.decoder(self), **arguments, **{KEYWORD: call})
+        if torch.is_grad_enabled():
+            state.release(training=False)
+        fallback = layer.of_graphs(self, call.structure, state.graphs.given_up, cuda_graphs)
+        call.graphs = None if fallback else ForwardPass(state.graphs)
+        try:
+            with (
+                checkpointing.without_reentry(self.layers)
+                if _has_side_outputs(self, arguments)
+                else contextlib.nullcontext()
+            ):
+                output = _run(self, call, state, arguments, stock.forward, compact)
+        finally:
+            done, call.graphs = call.graphs, None
+            if done is not None:
+                done.end()
+        call.plan.decide("graphs", fallback if done is None else layer.of_finished_pass(done))
+        if done is not None and done.replayed:
+            call.plan.computed_tokens = done.size
+        return output
+
+    def train(self: Any, mode: bool = True) -> Any:
+        state_of(self).release(training=not mode, generation=mode)
+        return stock.train(self, mode)
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state_of(self).release()  # `.cpu()` is meant to leave the GPU empty
+        return stock._apply(self, *args, **kwargs)
+
+    def __setstate__(self: Any, attributes: dict[str, Any]) -> None:
+        stock.__setstate__(self, attributes)
+        # Format 1 has no state, and the one flag of it that lasts as an attribute.
+        vars(self).setdefault("_liger_state", State(vars(self).pop("_liger_needs_padding", False)))
+
+    return {
+        "forward": forward,
+        "train": train,
+        "_apply": _apply,
+        "__setstate__": __setstate__,
+        "_liger_drops_padding": drops_padding,
+        "_liger_any_shape": any_shape,
+        "_liger_mask_positions": mask_positions,
+    }
+
+
+def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stock: Any, compact: Any) -> Any:
+    plan, config, structure = call.plan, decoder.config, call.structure
+    call.not_causal = structure.causality or attention.of_direction(config, arguments)
+    fallback = attention.of_implementation(config) or structure.attention
+    fallback = fallback or attention.of_masked_rows(decoder, arguments, call.inputs, state.labels_hidden)
+    spares_cache = not (fallback or call.not_causal) and padding.spares_cache(decoder, call, arguments)
+    fallback = fallback or flash.of_call(decoder, arguments, call.inputs)
+    unusual = fallback or call.not_causal or (None if decoder._liger_any_shape else expected("the family keeps it"))
+    unusual = unusual or (None if spares_cache else padding.of_shapes(decoder, arguments))
+    if unusual is None:
+        return cacheless.run(decoder, compact, call, state, arguments, as_if_cached=spares_cache)
+
+    plan.decide("padding_free", expected(unusual.why, unusual.remedy))
+    plan.count(tokens_of(arguments), arguments.get("attention_mask"))
+    packing.check(decoder, arguments)
+    if fallback:
+        _refuse(call, fallback)
+        return stock(decoder, **arguments)
+    call.starts_cache, arguments = is_empty(cache_of(arguments)), arguments | {KEYWORD: call}
+    if (mask := dense_masks.given(decoder, arguments, causal=call.not_causal is None)) is not None:
+        return stock(decoder, **arguments | {"attention_mask": mask})
+    return (stock if call.not_causal else compact)(decoder, **arguments)
+
+
+def _refuse(call: Call, fallback: Fallback) -> None:
+    call.plan.decide("attention", fallback)
+    if call.structure.layers:
+        call.plan.decide("layer", fallback)
+
+
+def _has_side_outputs(decoder: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a checkpointed layer hands on tensors that it does not return."""
+    if not (decoder.gradient_checkpointing and decoder.training):
+        return False
+    recorded = any(asks_for(decoder.config, arguments, name) for name in ("output_router_logits", "output_attentions"))
+    return recorded or bool(getattr(decoder.config, "num_kv_shared_layers", 0))
+
+
+def _compiles_with_compact_masks(decoder: Any, arguments: dict[str, Any]) -> bool:
+    if not torch.compiler.is_exporting():
+        decoder._liger_state.last = COMPILED
+    return not (
+        flash.of_call(decoder, arguments, None)
+        or attention.of_implementation(decoder.config)
+        or attention.of_modules(decoder)
+        or attention.of_causality(decoder)
+    )

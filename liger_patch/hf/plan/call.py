@@ -1,0 +1,40 @@
+"""The one keyword by which a forward pass's plan and batch travel from the model to its layers.
+
+transformers hands unknown keywords down, and a checkpoint's replay gets them again.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.run import Positions
+from liger_patch.hf.plan.decisions import Fallback, Plan
+from liger_patch.hf.read.inputs import HostInputs
+
+KEYWORD = "liger_call"
+
+
+class Call:
+    """No dataclass and no tuple, since FSDP and accelerate take those apart."""
+
+    # From the model, or from `generate()`:
+    inputs: HostInputs | None = None  # with the labels
+    head_reads_padding: Fallback | None = None
+    decoding: Any = None  # what runs the layers on our own cache
+    # From the decoder:
+    structure: Any = None
+    not_causal: Fallback | None = None
+    starts_cache = False  # its cache, if it has one, held nothing
+    graphs: ForwardPass | None = None
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._positions: dict[tuple[int, ...], tuple[Positions, Any]] = {}
+
+    def positions(self, mask: Tensor, cos: Tensor, sin: Tensor) -> Positions:
+        """One object for all the layers that are given the same tensors."""
+        if (key := (id(mask), id(cos), id(sin))) not in self._positions:
+            found = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None)
+            self._positions[key] = found, (mask, cos, sin)  # which keeps their ids from being reused
+        return self._positions[key][0]

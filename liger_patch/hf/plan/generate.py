@@ -1,0 +1,122 @@
+"""Whether `generate()` runs in our loop. Its fallbacks keep the fused layers where they can, so none is strict."""
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from liger_patch.engine.call import LayerCall
+from liger_patch.hf.compat import sharding
+from liger_patch.hf.compat.classes import runs_ours
+from liger_patch.hf.compat.inspection import is_hooked, is_unhooked, reaches_class_forward
+from liger_patch.hf.compat.provenance import is_foreign
+from liger_patch.hf.families import family_of
+from liger_patch.hf.plan import attention, layer, loss
+from liger_patch.hf.plan.decisions import Fallback, logged
+from liger_patch.hf.plan.padding import is_known
+from liger_patch.hf.plan.state import state_of
+from liger_patch.hf.read.attention import follows_length
+from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes
+
+_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
+_OUTPUTS = ("output_attentions", "output_hidden_states")
+# Our loop calls none of these, so it serves only a model that has not changed them.
+_BYPASSED = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def of_model(model: Any) -> list[LayerCall] | Fallback:
+    """The layers that a graph of this model's steps will run. This is asked at every call."""
+    decoder = model.base_model
+    if reason := _around_the_layers(model, decoder):
+        return logged(reason)
+    structure = state_of(decoder).structure(decoder)
+    fallback = attention.of_implementation(decoder.config) or structure.attention or structure.causality
+    if fallback := fallback or attention.of_direction(model.config, {}) or loss.of_linear(model.lm_head):
+        return logged(fallback.why)
+    like, calls = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size), []
+    for index, module in enumerate(decoder.layers):
+        plain = module in structure.layers and is_unhooked(module) and module._compiled_call_impl is None
+        if not plain or sharding.is_managed(module):
+            return logged("a layer is hooked, compiled, sharded or not patched")
+        if module.self_attn.layer_idx != index:
+            return logged("a layer's layer_idx is not its place")
+        found = layer.without_a_call(structure.layers[module], module, like, module.self_attn.training)
+        if isinstance(found, Fallback):
+            return logged(f"in a layer, {found.why}", found.remedy)
+        calls.append(found)
+    return calls
+
+
+def _around_the_layers(model: Any, decoder: Any) -> str | None:
+    for name in _BYPASSED:
+        own = getattr(getattr(model, name), "__func__", None)
+        known = name == "prepare_inputs_for_generation" and _restart_length(model) and own and not is_foreign(own)
+        if not known and getattr(own, "__wrapped__", None) is not getattr(GenerationMixin, name) is not own:
+            return f"the model has its own {name}"
+    ours = runs_ours(model) and runs_ours(decoder) and reaches_class_forward(model)
+    if (
+        not ours
+        or is_hooked(model)
+        or "_hf_hook" in vars(model)
+        or model._liger_code.cls.forward is not model._liger_code.forward
+    ):
+        return "the model is hooked, or its attention is not patched"
+    if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
+        return "the model is compiled"
+    for name, module in (("the decoder", decoder), *outside_the_layers(decoder)):
+        if not (is_unhooked(module) and is_known(module, decoder, ("torch.nn.", "transformers."))):
+            return f"{name} is hooked or replaced"
+    if follows_length(decoder) and not has_long_rope(decoder):
+        return "its rotary frequencies change with the length"
+    return None
+
+
+def outside_the_layers(decoder: Any) -> list[tuple[str, Any]]:
+    children = [(name, child) for name, child in decoder.named_children() if child is not decoder.layers]
+    return [pair for name, child in children for pair in child.named_modules(prefix=name)]
+
+
+def has_long_rope(decoder: Any) -> bool:
+    """It has one set of frequencies up to a length, and another beyond."""
+    return getattr(decoder._modules.get("rotary_emb"), "rope_type", None) == "longrope"
+
+
+def _restart_length(model: Any) -> int | None:
+    family = family_of(model.config.model_type)
+    return getattr(model.config, family.restarts_at, None) if family and family.restarts_at else None
+
+
+def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inputs: dict[str, Any]) -> Fallback | None:
+    if torch.is_grad_enabled():
+        return logged("gradients are on")
+    if any(getattr(config, x) or inputs.get(x) for x in _OUTPUTS) or config.prefill_chunk_size or config.is_assistant:
+        return logged("the call asks for attentions, hidden states, a chunked prefill or assistance")
+    plain = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
+    plain = plain and len(cache.layers) == len(model.base_model.layers) and not cache.get_seq_length()
+    plain = plain and all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in cache.layers)
+    if not (plain and inputs.get("use_cache")):
+        return logged("the call chooses its cache", "leave out the cache, cache_implementation and use_cache")
+    known = (*_INPUTS, *CACHE_NAMES, *_OUTPUTS)
+    if extra := [name for name, value in inputs.items() if name not in known and value is not None]:
+        return logged(f"the call passes {extra[0]}")
+    batch, length = tokens.shape[:2]
+    usual = has_usual_shapes(inputs, batch, length)
+    if not (usual and batch and length and tokens.device == model.device and criteria.max_length is not None):
+        return logged("the inputs are unusual in shape or device")
+    return None
+
+
+def of_prompts(model: Any, real: Any, positions: torch.Tensor, most_new: int) -> Fallback | None:
+    """`real` is the mask on the host."""
+    if real is not None and not (real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all()):
+        return logged("the prompts are not padded on the left", "set the tokenizer's padding_side to 'left'")
+    spans = [(_restart_length(model), positions.shape[1], positions.shape[1])]
+    if has_long_rope(decoder := model.base_model):
+        limit = decoder.rotary_emb.config.rope_parameters["original_max_position_embeddings"]
+        spans.append((limit, *(int(x.max()) + 1 for x in (positions, positions[:, -1]))))
+    for limit, prompt, last in spans:
+        # The lengths that the prompt, the first step and the last step show to the model must be on one side.
+        if limit and len({length > limit for length in (prompt, last + 1, last + most_new - 1)}) > 1:
+            return logged(f"the text may grow past {limit} tokens, where this model changes", "lower max_new_tokens")
+    return None

@@ -1,0 +1,153 @@
+"""Whether a decoder layer runs fused, and on graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, StaticCache
+
+from liger_patch import registry
+from liger_patch.engine import capture
+from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
+from liger_patch.engine.call import LayerCall, on_kernels
+from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.run import Positions, Unsupported
+from liger_patch.hf.compat.classes import runs_ours
+from liger_patch.hf.compat.inspection import is_replica
+from liger_patch.hf.plan import attention
+from liger_patch.hf.plan.call import Call
+from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.read import layer as read_layer
+from liger_patch.hf.read.attention import dropout_of
+from liger_patch.hf.read.inputs import cache_of, is_forward_mode
+from liger_patch.hf.read.linear import SwitchedOff
+from liger_patch.hf.read.module import Reader
+from liger_patch.ops.internal import autocast_dtype
+
+NO_KERNELS = expected("the parts that it stands in for do not all run on Triton")
+_UNUSUAL = Fallback("its input, its mask or its rotary angles are unusual in kind, shape or device")
+
+
+class Reading:
+    """A layer's description, and where its tensors are. They are fetched at each call, since FSDP exchanges them."""
+
+    def __init__(self, module: Any) -> None:
+        reader = Reader(module._liger_lora)
+        self.layer, self.sources = read_layer.layer(reader, module), reader.sources
+        self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
+        self.passed: Any = None  # what the last check that passed was about
+
+    def bind(self, x: Tensor, positions: Positions, recompute: bool = False, outputs: Any = ()) -> LayerCall | Fallback:
+        parameters: dict[str, Any] = {name: store.get(key) for name, (store, key) in self.sources.items()}
+        if not self.kinds.issuperset(map(type, parameters.values())):
+            name = next(name for name, each in parameters.items() if type(each) not in self.kinds)
+            return Fallback(f"{name} is sharded, quantised or computed")
+        call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, outputs=outputs)
+        subject = (
+            call.signature,
+            x.dtype,
+            x.device,
+            x.shape[2],
+            torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"),
+        )
+        if subject != self.passed:
+            try:
+                call.check(x)
+            except Unsupported as error:
+                return Fallback(error.why, error.remedy)
+            self.passed = subject
+        return call
+
+
+def read(module: Any) -> Reading | Fallback:
+    if not runs_ours(module):
+        return Fallback("its code changed after patching", "patch again")
+    try:
+        return Reading(module)
+    except Unsupported as error:
+        return (expected if isinstance(error, SwitchedOff) else Fallback)(error.why, error.remedy)
+
+
+def runs_on(x: Tensor) -> bool:
+    return on_kernels(x.device, autocast_dtype(x)) or registry.wants_references()
+
+
+def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> LayerCall | Fallback:
+    if not runs_on(x):
+        return NO_KERNELS
+    if isinstance(reading := call.structure.reading(module), Fallback):
+        return reading
+    mixer, mask, cache = module._modules["self_attn"], keywords.get("attention_mask"), cache_of(keywords)
+    if fallback := attention.of_module(mixer, mask, keywords, mixer.training and dropout_of(mixer), call.not_causal):
+        return fallback
+    cos, sin = keywords.get("position_embeddings") or (None, None)
+    if not _are_usual(x, mask, cos, sin):
+        return _UNUSUAL
+    if cache is not None and (fallback := _of_cache(call, cache, reading)):
+        return fallback
+    outputs = KEYS_AND_VALUES if cache is not None and torch.is_grad_enabled() else ()
+    return reading.bind(x, call.positions(mask, cos, sin), recompute, outputs)  # type: ignore[arg-type]
+
+
+def without_a_call(reading: Reading | Fallback, module: Any, like: Tensor, training: bool) -> LayerCall | Fallback:
+    """As `of_call`, for an ordinary call on hidden states like `like`."""
+    if isinstance(reading, Fallback):
+        return reading
+    mixer, mask = module._modules["self_attn"], like.new_empty(0, 1, 0, 0, dtype=torch.int32)
+    angles = like.new_empty(0, 0, mixer.head_dim)
+    fallback = attention.of_module(mixer, mask, {}, training and dropout_of(mixer))
+    return fallback or reading.bind(like, Positions(angles, angles, None))
+
+
+def _are_usual(x: Any, mask: Any, cos: Any, sin: Any) -> bool:
+    return (
+        type(x) is type(cos) is type(sin) is Tensor
+        and not (cos.requires_grad or sin.requires_grad or is_forward_mode())
+        and x.device == cos.device == sin.device == mask.device
+        and x.dim() == cos.dim() == 3
+        and x.numel() > 0
+        and x.shape[:2] == (mask.shape[0], mask.shape[2])
+        and cos.shape == sin.shape
+        and cos.shape[0] in (1, x.shape[0])
+        and cos.shape[1] == x.shape[1]
+    )
+
+
+def _of_cache(call: Call, cache: Any, reading: Reading) -> Fallback | None:
+    if type(cache) not in (DynamicCache, StaticCache):
+        return logged(f"its cache is a {type(cache).__name__}")
+    if call.starts_cache and type(cache) is DynamicCache:
+        return None
+    if torch.is_grad_enabled():
+        return logged("the call continues a cache with gradients on", "use torch.no_grad() if you need none")
+    # With gradients this call would draw PEFT's masks, and a pass that is repeated with them needs the same ones.
+    drops = any(adapter.dropout for adapter in reading.layer.adapters)
+    return logged("the call continues a cache with LoRA's dropout on", "call eval() first") if drops else None
+
+
+def of_graphs(decoder: Any, structure: Any, given_up: str | None, wanted: bool) -> Fallback | None:
+    """Before the layers run."""
+    if not wanted:
+        return expected("cuda_graphs=False")
+    if not (decoder.training and torch.is_grad_enabled()) or registry.wants_references():
+        return expected("the call does not train")
+    if structure.is_sharded or is_replica(decoder):
+        return expected("the weights move between one pass and the next")
+    return logged(given_up) if given_up else None
+
+
+def may_replay(x: Tensor) -> bool:
+    """As each layer runs. Another library's checkpoint or offloading may be around one layer alone."""
+    return torch.is_grad_enabled() and capture.available(x.device)
+
+
+def of_finished_pass(done: ForwardPass) -> Fallback | None:
+    if done.replayed:
+        return None
+    if done.graphs.given_up:
+        return logged(done.graphs.given_up)
+    if done.too_large:
+        return expected("the batch is large enough to keep the GPU busy")
+    if not done.seen:
+        return expected("they cannot be captured on this device, or under saved-tensor hooks")
+    return expected("they take a second call like this one, no backward pass outstanding, and small gradients")

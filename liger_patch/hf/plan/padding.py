@@ -1,0 +1,159 @@
+"""Whether a batch runs without its padding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_patch import registry
+from liger_patch.hf.compat import sharding
+from liger_patch.hf.compat.classes import is_attached, runs_ours
+from liger_patch.hf.compat.inspection import has_only_framework_hooks, is_replica
+from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.read.attention import dropout_of
+from liger_patch.hf.read.inputs import asks_for, cache_of, has_usual_shapes, may_wait_for, tokens_of
+from liger_patch.ops.internal import LARGEST_HEAD, autocast_dtype
+
+# Modules from these places treat each token alone, apart from our attention and the classes below.
+_TOKEN_WISE = (
+    *(f"torch.nn.modules.{name}" for name in ("linear", "container", "sparse", "normalization", "activation")),
+    "torch.nn.modules.dropout",
+    "torch.nn.utils.",
+    "torch.distributed.",
+    "torch._dynamo.",
+    "transformers.",
+    "peft.tuners.lora.",
+    "peft.tuners.trainable_tokens.",
+    "peft.utils.other",
+    "bitsandbytes.",
+)
+_ACROSS_TOKENS = (
+    nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.PReLU, nn.GroupNorm,
+    nn.LocalResponseNorm, nn.Dropout1d, nn.Dropout2d,
+)  # fmt: skip
+_MOST_UNFUSED_TOKENS = 2048  # torch's attention forms a mask of tokens x tokens
+_ALWAYS = "padding_free='always' drops it, if nothing reads the outputs there"
+USED = logged("a loss has used the outputs at padded positions")
+
+
+def of_modules(decoder: Any, pending: list[tuple[str, Any]]) -> Fallback | None:
+    """Which of these named modules, or of those within them, may not treat each token alone."""
+    for name, module in pending:
+        if module is None:
+            continue
+        if not has_only_framework_hooks(module):
+            return logged(f"{name} is hooked")
+        if not is_known(module, decoder, _TOKEN_WISE) or isinstance(module, _ACROSS_TOKENS):
+            return logged(f"{name} is a {type(module).__name__}, which may look across tokens")
+        pending += module._modules.items()
+    return None
+
+
+def is_known(module: nn.Module, decoder: Any, places: tuple[str, ...]) -> bool:
+    """From one of the `places`, or a part of an added family that has been through the check against stock."""
+    if is_attached(module):
+        return runs_ours(module)
+    cls = sharding.own_class(module)
+    return cls.__module__.startswith(places) or (cls.__module__ == decoder.__module__ and "Rotary" in cls.__name__)
+
+
+def of_head(model: Any, decoder: Any, arguments: dict[str, Any]) -> Fallback | None:
+    """What may look at the decoder's output where there is no label, before the loss is taken."""
+    if isinstance(arguments.get("logits_to_keep"), Tensor):
+        return logged("logits_to_keep is a tensor")
+    head = model._modules.get("lm_head")
+    return of_modules(decoder, [("lm_head", getattr(head, "_orig_mod", head))])  # compiled or not
+
+
+def of_model(decoder: Any, structure: Any, needs_padding: bool, training: bool) -> Fallback | None:
+    if needs_padding:
+        return USED
+    for layer in decoder.layers:
+        if layer.self_attn._liger_sparse or (training and dropout_of(layer.self_attn)):
+            return logged("attention forms its scores, for sparsemax or dropout")
+    return structure.padding
+
+
+def of_shapes(decoder: Any, arguments: dict[str, Any]) -> Fallback | None:
+    """The call must be on whole sequences, and bring its tokens, mask and positions in the usual shapes."""
+    if cache_of(arguments) is not None or builds_cache(decoder, arguments):
+        return expected("the call has a cache", "pass use_cache=False")
+    tokens, ids, embeddings = tokens_of(arguments), arguments.get("input_ids"), arguments.get("inputs_embeds")
+    usual = (
+        (ids is None or embeddings is None)
+        and isinstance(tokens, Tensor)
+        and tokens.dim() == (2 if embeddings is None else 3)
+        and tokens.numel() > 0
+        and may_wait_for(tokens)
+        and has_usual_shapes(arguments, *tokens.shape[:2])
+    )
+    return None if usual else expected("the mask or the positions are not one number a token")
+
+
+def builds_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
+    given = arguments.get("use_cache")
+    asked = getattr(decoder.config, "use_cache", False) if given is None else given
+    if not (asked and decoder.gradient_checkpointing and decoder.training):
+        return bool(asked)
+    return not (_may_get_gradients(decoder) if given is None else torch.is_grad_enabled())
+
+
+def spares_cache(decoder: Any, call: Any, arguments: dict[str, Any]) -> bool:
+    """A training call with labels builds no cache unless it asks for one, so that its padding can be dropped."""
+    return (
+        bool(decoder._liger_drops_padding)
+        and call.inputs is not None
+        and decoder.training
+        and arguments.get("use_cache") is None
+        # Whether a checkpointing model builds one without gradients depends on transformers' version.
+        and not decoder.gradient_checkpointing
+        and builds_cache(decoder, arguments)
+        and of_shapes(decoder, arguments | {"use_cache": False}) is None
+    )
+
+
+def of_call(decoder: Any, call: Any, state: Any, arguments: dict[str, Any]) -> Fallback | None:
+    """For a call of the usual shapes. It needs no values, and so can be asked while the device is still busy."""
+    x, targets = arguments["inputs_embeds"], call.inputs and call.inputs.given["targets"]
+    if not decoder._liger_drops_padding:
+        return expected("switched off")
+    if asks_for(decoder.config, arguments, "output_attentions") or not (
+        targets is None or targets.shape == x.shape[:2]
+    ):
+        return expected("the call asks for attention weights, or its labels are not one a token")
+    if targets is None and state.labels_hidden and not has_only_framework_hooks(decoder):
+        return logged("the decoder is hooked")
+    if decoder._liger_drops_padding != "always":
+        if targets is None:
+            return expected("no labels reached the decoder, so any position may be read", _ALWAYS)
+        if not _is_watchable(decoder, arguments):
+            return expected("the call gets no backward pass, or asks for hidden states", _ALWAYS)
+    return call.head_reads_padding or of_model(decoder, call.structure, state.needs_padding, decoder.training)
+
+
+def of_gain(decoder: Any, x: Tensor, tokens: int) -> Fallback | None:
+    """`tokens` are those that would be left."""
+    on_kernel = registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
+    if tokens == 0:
+        return expected("the batch has no real token")
+    if (on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD) or tokens <= _MOST_UNFUSED_TOKENS:
+        return None
+    return expected("torch's attention would be slower on one long row")
+
+
+def _is_watchable(decoder: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a backward pass will show if anything used the dropped positions. A teacher model gets none."""
+    if not _may_get_gradients(decoder) or asks_for(decoder.config, arguments, "output_hidden_states"):
+        return False
+    if is_replica(decoder):  # which lists no parameters
+        return any(
+            x.requires_grad for each in decoder.modules() for x in getattr(each, "_former_parameters", {}).values()
+        )
+    return arguments["inputs_embeds"].requires_grad or any(each.requires_grad for each in decoder.parameters())
+
+
+def _may_get_gradients(decoder: Any) -> bool:
+    """Now, or when the pass is repeated from the same seed, as in GradCache. Both must then draw the same dropout."""
+    if torch.is_grad_enabled():
+        return True
+    return decoder.training and any(isinstance(x, nn.Dropout) and x.training and x.p for x in decoder.modules())

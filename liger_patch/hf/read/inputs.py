@@ -1,0 +1,109 @@
+"""The arguments of a call.
+
+All that depends on the values of its mask, positions and labels is worked out on the host. They are fetched together
+and without waiting, so a forward pass waits for the device once at most.
+"""
+
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
+
+
+class HostInputs:
+    """Lives for one forward pass. `targets` is the token that each position is to predict."""
+
+    def __init__(self, mask: Any, positions: Any, targets: Tensor | None = None, ignore_index: int = -100) -> None:
+        self.given: dict[str, Any] = {"mask": mask, "positions": positions, "targets": targets}
+        self.ignore_index = ignore_index
+        matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
+        # Copies on a CPU too, so that a stale one shows in the tests there.
+        self.copies = {name: x.detach().to("cpu", non_blocking=x.is_cuda, copy=True) for name, x in matrices.items()}
+        devices = {x.device for x in matrices.values() if x.is_cuda}
+        self.arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def covers(self, mask: Any, positions: Any) -> bool:
+        """Whether these are the tensors that were fetched. A wrapper between the two may have replaced them."""
+        return mask is self.given["mask"] and positions is self.given["positions"]
+
+    def on_host(self, x: Tensor) -> Tensor:
+        """The copy of `x`, or a new one if there is none."""
+        while self.arrivals:
+            self.arrivals.pop().synchronize()
+        names = [name for name in self.copies if self.given[name] is x]
+        return self.copies[names[0]] if names else x.cpu()
+
+    def values(self, name: str) -> Any:
+        if name not in self.copies:
+            return None
+        copy = self.on_host(self.given[name])
+        return (copy != 0 if name == "mask" else copy.float() if copy.dtype == torch.bfloat16 else copy).numpy()
+
+    def labelled(self) -> Any:
+        targets = self.values("targets")
+        return None if targets is None else targets != self.ignore_index
+
+
+def is_matrix(x: Any) -> TypeGuard[Tensor]:
+    return type(x) is Tensor and x.dim() == 2 and not x.is_meta
+
+
+def tokens_of(arguments: dict[str, Any]) -> Any:
+    """The call's embeddings, or its ids if it has none."""
+    return arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+
+
+def has_usual_shapes(arguments: dict[str, Any], batch: int, length: int) -> bool:
+    """Whether the call's mask and positions, where it has them, hold one number a token."""
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    return (mask is None or (is_matrix(mask) and mask.shape == (batch, length))) and (
+        positions is None or (is_matrix(positions) and positions.shape in ((batch, length), (1, length)))
+    )
+
+
+def cache_of(arguments: dict[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def is_empty(cache: Any) -> bool:
+    """Whether a call on this cache attends to its own tokens alone. None stands for the one that the decoder makes."""
+    return cache is None or (
+        type(cache) is DynamicCache and not any(each.get_seq_length() for each in cache.layers if hasattr(each, "keys"))
+    )
+
+
+def asks_for(config: Any, arguments: dict[str, Any], output: str) -> bool:
+    return bool(arguments[output] if output in arguments else getattr(config, output, False))
+
+
+def is_compact(mask: object) -> bool:
+    """Whether it is our mask of key ranges, which `modules.masks` describes."""
+    return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.dim() == 4 and mask.shape[3] in (0, 2)
+
+
+def may_wait_for(x: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def restarts(positions: Tensor | None, padding: Any) -> bool:
+    """Whether the positions jump between two real tokens of a row, as they do from one packed document to the next."""
+    if positions is None or positions.shape[-1] < 2 or not may_wait_for(positions):
+        return False
+    if positions.dim() == 3 and len(positions) != 4:  # an image's axes jump too, but only a text starts all at 0
+        jumps = (positions[..., 1:] == 0).all(0)
+    else:  # Qwen-VL's first row of four is that of the text
+        jumps = (positions[0] if positions.dim() == 3 else positions).diff() != 1
+    if padding is not None:
+        if not isinstance(padding, Tensor) or padding.dim() != 2 or padding.shape[1] < positions.shape[-1]:
+            return False
+        real = padding[:, -positions.shape[-1] :].to(jumps.device, torch.bool)
+        jumps = jumps & real[:, 1:] & real[:, :-1]
+    return bool(jumps.any())
+
+
+def is_forward_mode() -> bool:
+    """A kernel outside autograd would drop the tangents without a word, where a Function raises."""
+    return torch.autograd.forward_ad._current_level >= 0

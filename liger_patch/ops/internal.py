@@ -1,0 +1,25 @@
+"""What the engine and `hf` take from this package beside the public ops. None of it is public."""
+
+from liger_patch.ops._attention import LARGEST_HEAD
+from liger_patch.ops._dispatch import KERNEL_DTYPES, WIDEST_ROW, autocast_dtype, first_order_only
+from liger_patch.ops._experts import clamped_glu, mixture
+from liger_patch.ops._gated_norm import gated_rms_norm
+from liger_patch.ops._glu import ACTIVATIONS, glu, joined_glu
+from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
+from liger_patch.ops._matmul import product_into
+
+__all__ = [
+    "ACTIVATIONS",
+    "KERNEL_DTYPES",
+    "LARGEST_HEAD",
+    "WIDEST_ROW",
+    "autocast_dtype",
+    "clamped_glu",
+    "first_order_only",
+    "gated_rms_norm",
+    "glu",
+    "joined_glu",
+    "linear_cross_entropy_of_rows",
+    "mixture",
+    "product_into",
+]
