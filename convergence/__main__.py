@@ -40,7 +40,7 @@ def train_all(rows: list[table.Row], scale: table.Scale, workers: int) -> tuple[
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m convergence", description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=("all", *table.FAMILIES), default=list(table.DENSE))
+    parser.add_argument("--families", nargs="+", choices=("all", *table.FAMILIES), default=list(table.DEFAULT))
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 14), help="processes at once")
     parser.add_argument("--output", type=Path, default=Path("output"))
     args = parser.parse_args()

@@ -1,6 +1,7 @@
 """The job of one worker process."""
 
 import contextlib
+import dataclasses
 import os
 
 import torch
@@ -21,7 +22,7 @@ def compare(row: table.Row, scale: table.Scale) -> list[Run]:
     for arm, fault in (("stock", None), *patched):
         for precision in training.DTYPES:
             with faults.planted(faults.FAULTS[fault], scale) if fault else contextlib.nullcontext():
-                trace = training.train(row, precision, arm == "patched", scale)
+                trace = training.train(row, precision, arm == "patched", scale, truth)
             truth = truth or trace
             run: Run = row._asdict() | {"arm": arm, "precision": precision, "fault": fault}
             run |= {"fallbacks": trace.fallbacks, "graphed": trace.graphed}
@@ -30,6 +31,17 @@ def compare(row: table.Row, scale: table.Scale) -> list[Run]:
                 "distances": training.distances(trace, truth),
                 "losses": [round(x, 7) for x in trace.losses.tolist()],
             }
+            if (arm, precision, fault) == ("patched", "fp32", None) and table.calming_for(row.family, scale):
+                run["distances"]["uncalmed"], fallbacks = _uncalmed(row, scale)
+                run["fallbacks"] += [f"uncalmed, {each}" for each in fallbacks]
             runs.append(run)
     print("trained", *row, *["(controls)"] * row.control_only, flush=True)
     return runs
+
+
+def _uncalmed(row: table.Row, scale: table.Scale) -> tuple[float, list[str]]:
+    """How far one step's gradients are from stock's in the model as it is without calming, and what fell back."""
+    scale = dataclasses.replace(scale, steps=1, calmed=False)
+    truth = training.train(row, "fp32", False, scale)
+    trace = training.train(row, "fp32", True, scale, truth)
+    return training.distances(trace, truth)["first_gradients"], trace.fallbacks

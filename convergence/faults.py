@@ -1,4 +1,4 @@
-"""Faults planted in the fused layer's calls. The suite must fail on each, or it could not be trusted to pass."""
+"""Faults planted in the calls of the fused layer and of the experts. The suite must fail on each, or it could not be trusted to pass."""
 
 import contextlib
 import inspect
@@ -27,17 +27,25 @@ def _one_key_more(arguments: dict[str, Any], scale: Scale) -> dict[str, Any]:
     return {"ranges": torch.stack([(lo - (hi - lo == scale.window).int()).clamp(min=0), hi], 2)}
 
 
+def _wrong_sign(row: Row) -> Fault:
+    return Fault(row, ("kernels.head_rope.backward",), lambda given, _: {"sin": -given["sin"]})
+
+
 _ATTENTION = ("kernels.attention.forward", "kernels.attention.backward_into")
 FAULTS = {
-    "wrong sign in RoPE's backward": Fault(
-        Row("llama", "dense", "full"), ("kernels.head_rope.backward",), lambda given, _: {"sin": -given["sin"]}
-    ),
+    "wrong sign in RoPE's backward": _wrong_sign(Row("llama", "dense", "full")),
+    "wrong sign in RoPE, padded": _wrong_sign(Row("mistral", "padded", "full")),
     "dropped softcap": Fault(Row("gemma2", "packed", "full"), _ATTENTION, lambda *_: {"softcap": None}),
     "window off by one": Fault(Row("gemma3_text", "dense", "full"), _ATTENTION, _one_key_more),
     "no scale in B's gradient": Fault(
         Row("llama", "padded", "lora"),
         ("ops._projection.Projection.parameter_gradients",),
         lambda given, _: {"low": given["low"] * (RANK / ALPHA)},  # only B's gradient reads it
+    ),
+    "experts' weights swapped": Fault(
+        Row("qwen3_moe", "padded", "full"),
+        ("kernels.experts.mix", "kernels.experts.mix_backward"),
+        lambda given, _: {"places": given["places"].flip(1)},  # each of a token's two experts gets the other's weight
     ),
 }
 

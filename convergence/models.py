@@ -17,6 +17,7 @@ class Sizes(NamedTuple):
     heads: int
     head_size: int
     window: int
+    experts: int = 4  # a token goes to two of them; in Llama 4, to one of half as many
 
 
 def config_for(family: str, sizes: Sizes, **changes: Any) -> Any:
@@ -37,7 +38,8 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
     hidden, size, quarter = sizes.hidden, sizes.head_size, sizes.head_size // 8
     windowed = {"sliding_window": sizes.window, "layer_types": ["sliding_attention", "full_attention"]}
     routed = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1, "output_router_logits": True}
-    experts = routed | {"num_experts": 4, "moe_intermediate_size": hidden, "shared_expert_intermediate_size": hidden}
+    experts = routed | {"num_experts": sizes.experts, "moe_intermediate_size": hidden}
+    experts |= {"shared_expert_intermediate_size": hidden}
     hybrid: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
     hybrid |= {"linear_num_value_heads": 2, "linear_key_head_dim": hidden // 4, "linear_value_head_dim": hidden // 4}
     axes = {"rope_parameters": {"rope_type": "default", "mrope_section": [2 * quarter, quarter, quarter]}}
@@ -46,8 +48,8 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
     gemma4 = windowed | shared | {"global_head_dim": size, "final_logit_softcapping": 12.0}
     # Caps, windows and chunks are far below the released models', which would hardly touch a small, young model.
     extras: dict[str, dict[str, Any]] = {
-        "llama4": {"num_local_experts": 2, "intermediate_size_mlp": hidden, "moe_layers": [1], "no_rope_layers": [1, 0]}
-        | {"attention_chunk_size": sizes.window, "floor_scale": sizes.window},
+        "llama4": {"num_local_experts": sizes.experts // 2, "intermediate_size_mlp": hidden, "moe_layers": [1]}
+        | {"no_rope_layers": [1, 0], "attention_chunk_size": sizes.window, "floor_scale": sizes.window},
         "mllama": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
         "qwen2_moe": experts | {"mlp_only_layers": [0]},
         "qwen2_vl": axes,
@@ -62,12 +64,12 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
         "gemma3_text": windowed,
         "gemma3": windowed,
         "gemma3n": windowed | shared | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
-        "gemma4_text": windowed | gemma4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        "gemma4_text": windowed | gemma4 | {"enable_moe_block": True, "num_experts": sizes.experts, "top_k_experts": 2}
         | {"moe_intermediate_size": hidden, "attention_k_eq_v": True},
         "gemma4": gemma4,
         "mistral": {"sliding_window": sizes.window},
-        "mixtral": routed | {"num_local_experts": 4},
-        "gpt_oss": routed | windowed | {"num_local_experts": 4},
+        "mixtral": routed | {"num_local_experts": sizes.experts},
+        "gpt_oss": routed | windowed | {"num_local_experts": sizes.experts},
         "phi3": {"sliding_window": sizes.window, "partial_rotary_factor": 0.5},
         "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.7, "embedding_multiplier": 2.0}
         | {"attention_multiplier": 0.1},

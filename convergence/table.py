@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convergence import models
+from convergence import calming, models
 from liger_patch.hf import families
 
 LAYOUTS = ("dense", "padded", "packed")
 # These train on every layout and by every method, with their real head sizes. The rest train on padded batches.
 DENSE = {"llama": 64, "qwen2": 128, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
 FAMILIES = tuple(dict.fromkeys((*DENSE, *families.FAMILIES)))
+DEFAULT = (*DENSE, "qwen3_moe")
+EXPERTS = 8
 RANK, ALPHA = 8, 16  # unequal, so that a scale left out shows
 
 
@@ -62,23 +64,18 @@ class Scale:
     head_size: int | None  # None for the family's real one
     window: int
     learning_rate: float
+    calmed: bool = True
 
 
 INTERPRETER = Scale("cpu", 20, 2, 48, 384, 32, 2, 16, 8, 5e-3)
 GPU = Scale("cuda", 200, 4, 384, 4096, 512, 4, None, 48, 2e-4)
 
 
+def calming_for(family: str, scale: Scale) -> calming.Calming:
+    return calming.of(family, scale.hidden, scale.device == "cuda") if scale.calmed else calming.NONE
+
+
 def config_for(family: str, scale: Scale) -> Any:
     size = scale.head_size or DENSE.get(family, scale.hidden // scale.heads)
-    sizes = models.Sizes(scale.vocabulary, scale.hidden, scale.heads, size, scale.window)
-    # A young delta layer normalises outputs that are nearly zero. With the usual epsilon, even two stock runs that
-    # start 1e-7 apart then end a tenth apart, and no bound could tell a fault from chance.
-    row = families.FAMILIES[family]
-    changes: dict[str, Any] = {"rms_norm_eps": 0.01} if row.cls("GatedDeltaNet") else {}
-    # One token that rounding sends to another expert multiplies a distance, in the stock model too.
-    if row.cls("TopKRouter"):
-        changes |= {"num_experts_per_tok": 4, "top_k_experts": 4}
-    # Narrow per-layer inputs, which are gated and then normalised, make Gemma 4 magnify rounding over a long run.
-    if family.startswith(("gemma3n", "gemma4")) and scale.device == "cuda":
-        changes |= {"hidden_size_per_layer_input": scale.hidden // 2}
-    return models.config_for(family, sizes, **changes | ({"logits_scaling": 1.25} if family == "granite" else {}))
+    sizes = models.Sizes(scale.vocabulary, scale.hidden, scale.heads, size, scale.window, EXPERTS)
+    return models.config_for(family, sizes, **calming_for(family, scale).settings)

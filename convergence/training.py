@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convergence import data, models
-from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, config_for
+from convergence.routing import Routing
+from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, calming_for, config_for
 from liger_patch import patch, report
 from liger_patch.hf.families import FAMILIES
 from liger_patch.ops import _layer_passes as passes
@@ -32,11 +33,15 @@ class Trace:
     held_out_tokens: Tensor  # each token's loss, from `outputs.logits`
     fallbacks: list[str]  # where a patched model did not run what the row is there to test
     graphed: bool  # whether CUDA graphs replayed any of its steps
+    routing: Routing
 
 
-def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
-    """The model computes in `precision`; the optimizer keeps fp32 weights, so that rounding loses no update."""
-    method = METHODS[row.method]
+def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | None = None) -> Trace:
+    """The model computes in `precision`; the optimizer keeps fp32 weights, so that rounding loses no update.
+
+    Tokens go to the experts that they went to in `truth`.
+    """
+    method, routing = METHODS[row.method], Routing(truth.routing if truth else None)
     model = _build(row.family, method, scale)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     masters = [parameter.detach().clone() for parameter in parameters]
@@ -51,13 +56,15 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
     (steps, held_out), generator = _batches(row.layout, scale), torch.Generator().manual_seed(0)
     *steps, held_out = (models.with_images(model.config, x, generator, DTYPES[precision]) for x in (*steps, held_out))
     layers = sum(hasattr(module, "_liger_lora") for module in model.modules())
-    before, _ = _evaluate(model, held_out)
+    before, _ = _evaluate(model, held_out, routing)
     losses, norms, first, fallbacks = [], [], None, []
     model.train()
     with _fused_passes() as fused:
         for batch in steps:
-            loss = model(**batch, use_cache=False).loss
-            loss.backward()  # a reentrant checkpoint refuses `autograd.grad`
+            with routing.forward(batch):
+                loss = model(**batch, use_cache=False).loss
+            with routing.backward():
+                loss.backward()  # a reentrant checkpoint refuses `autograd.grad`
             gradients = [
                 torch.zeros_like(m) if p.grad is None else p.grad.float()
                 for p, m in zip(parameters, masters, strict=True)
@@ -77,8 +84,8 @@ def train(row: Row, precision: str, patched: bool, scale: Scale) -> Trace:
     graphed = unseen and method.cuda_graphs and scale.device == "cuda"
     if unseen and not graphed:
         fallbacks.append("the fused layer did not run in every step")
-    after = _evaluate(model, held_out)
-    return Trace(torch.stack(losses), torch.stack(norms), first or [], before, *after, fallbacks, graphed)
+    after = _evaluate(model, held_out, routing)
+    return Trace(torch.stack(losses), torch.stack(norms), first or [], before, *after, fallbacks, graphed, routing)
 
 
 def _build(family: str, method: Method, scale: Scale) -> Any:
@@ -88,9 +95,7 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name or name.endswith(("attn_gate", "mlp_gate")):
             torch.nn.init.normal_(parameter, std=0.3)  # these start at zero, which would shut the images out
-        # Gemma 3n and 4 do not scale their scores, so a fresh one is chaotic: 3n only with a GPU run's large heads.
-        if "q_norm" in name and (family.startswith("gemma4") or (family, scale.device) == ("gemma3n", "cuda")):
-            torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
+    calming_for(family, scale).initialise(model)
     if method.reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
     if method.lora:
@@ -135,7 +140,8 @@ def distances(trace: Trace, truth: Trace) -> dict[str, float]:
     # Some parameters get no gradient but rounding's: a key's bias in a vision tower, or what is behind a closed gate.
     live = truth.gradient_norms.amin(0) > 1e-6 * truth.gradient_norms.max()
     pairs = itertools.compress(zip(trace.first_gradients, truth.first_gradients, strict=True), live.tolist())
-    return {
+    routed = {"choices": trace.routing.regret()} if truth.routing.passes[0].choices else {}
+    return routed | {
         "loss_curve": rms(trace.losses - truth.losses),
         "gradient_norms": rms((trace.gradient_norms / truth.gradient_norms)[:, live].log()),
         "first_gradients": rms(torch.stack([(ours - true).norm() / true.norm() for ours, true in pairs])),
@@ -148,8 +154,10 @@ _batches = functools.cache(data.batches)
 
 
 @torch.no_grad()
-def _evaluate(model: Any, batch: dict[str, Tensor]) -> tuple[float, Tensor]:
-    output, targets = model.eval()(**batch, use_cache=False), batch["labels"][:, 1:]
+def _evaluate(model: Any, batch: dict[str, Tensor], routing: Routing) -> tuple[float, Tensor]:
+    with routing.forward(batch):
+        output = model.eval()(**batch, use_cache=False)
+    targets = batch["labels"][:, 1:]
     counted = targets != -100
     return output.loss.item(), F.cross_entropy(
         output.logits[:, :-1][counted].float(), targets[counted], reduction="none"

@@ -3,6 +3,7 @@
 Stock in fp32 is the truth. The control, stock in bf16, shows how far rounding alone takes a run from it.
 """
 
+import math
 from typing import Any
 
 from convergence.table import METHODS
@@ -12,6 +13,9 @@ Run = dict[str, Any]
 # Of the control's distance. bf16 has the factor of the accuracy rule; fp32, with 16 more bits, must be far closer.
 ALLOWANCE = {"bf16": 2, "fp32": 1 / 16}
 LEAST_FALL = 0.1  # of the held-out loss
+# An uncalmed model is compared in fp32 alone and without a control. Stock bf16's gradients are up to 70% off there, so
+# a bound taken from them would pass a gradient of zero.
+UNCALMED = 1e-3
 
 
 def judge(runs: list[Run]) -> list[str]:
@@ -19,7 +23,7 @@ def judge(runs: list[Run]) -> list[str]:
     problems = []
     for run in (run for run in runs if run["arm"] == "patched"):
         bounds = _bounds(runs, run)
-        run["shares"] = {name: distance / bounds[name] for name, distance in run["distances"].items()}
+        run["shares"] = {name: _share(distance, bounds[name]) for name, distance in run["distances"].items()}
         run["failures"] = [
             f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1
         ]
@@ -39,6 +43,11 @@ def title(run: Run) -> str:
     return " ".join(filter(None, (run["family"], run["layout"], method, run["precision"], fault)))
 
 
+def _share(distance: float, bound: float) -> float:
+    """A control that makes stock fp32's every choice of experts gives a bound of zero."""
+    return distance / bound if bound else math.inf if distance else 0.0
+
+
 def _kind(run: Run) -> tuple[str, bool]:
     """Runs that do the same arithmetic on the same parameters. Checkpointing changes neither; LoRA changes both."""
     return run["family"], METHODS[run["method"]].lora
@@ -49,4 +58,4 @@ def _bounds(runs: list[Run], run: Run) -> dict[str, float]:
     controls = [r["distances"] for r in runs if (_kind(r), r["arm"], r["precision"]) == (_kind(run), "stock", "bf16")]
     widest = {name: max(control[name] for control in controls) for name in controls[0]}
     widest["held_out_loss"] = max(widest["held_out_loss"], widest["loss_curve"])
-    return {name: ALLOWANCE[run["precision"]] * distance for name, distance in widest.items()}
+    return {name: ALLOWANCE[run["precision"]] * distance for name, distance in widest.items()} | {"uncalmed": UNCALMED}

@@ -54,12 +54,12 @@ def test_a_family_has_five_rows_and_three_controls_for_lora():
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
-def test_each_fault_reaches_the_fused_layer(name):
+def test_each_fault_reaches_its_target(name):
     fault = faults.FAULTS[name]
     assert fault.row in table.rows([fault.row.family]) and not fault.row.control_only
     truth = training.train(fault.row, "fp32", False, ONE_STEP)
     with faults.planted(fault, ONE_STEP):
-        spoilt = training.train(fault.row, "fp32", True, ONE_STEP)
+        spoilt = training.train(fault.row, "fp32", True, ONE_STEP, truth)
     assert not spoilt.fallbacks and 0.01 < training.distances(spoilt, truth)["first_gradients"] < math.inf
 
 
