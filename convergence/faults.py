@@ -1,4 +1,4 @@
-"""Faults planted in the calls of the fused layer and of the experts. The suite must fail on each, or it could not be trusted to pass."""
+"""Faults planted in the fused layer and the experts. The suite must fail on each, or it could not be trusted."""
 
 import contextlib
 import inspect
