@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def train(args: argparse.Namespace, accelerator: Accelerator) -> None:
-    documents = read_documents(args.data)
+    documents = read_documents(args.data, args.as_text)
     config = load_config(args)
     tokenizer = load_tokenizer(args, config, documents)
     rows = torch.tensor([row["input_ids"] for row in cut_into_rows(documents, tokenizer, args.length)])

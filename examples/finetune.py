@@ -3,13 +3,13 @@
 import argparse
 import concurrent.futures
 import multiprocessing
-import resource
 import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
@@ -26,7 +26,7 @@ from examples.common import (
     training_parser,
     training_run,
 )
-from examples.data import Sample, read_samples, read_text, tokenize
+from examples.data import Sample, read_text, read_text_or_samples, tokenize
 from liger_patch import AutoLigerModel, report
 
 # The default model's architecture, written out so that --from-scratch needs no network.
@@ -37,9 +37,10 @@ DEFAULT_ARCHITECTURE = {
 
 
 def text_parser(description: str | None, output: str, steps: int, batch_size: int) -> argparse.ArgumentParser:
-    data = 'text, or .jsonl or .json with "text", "messages", or "prompt" and "completion"; else the Python reference'
+    data = 'prose, or .jsonl or .json with "text", "messages", or "prompt" and "completion"; else the Python reference'
     length = 1024 if ON_GPU else 256
     parser = training_parser(description, data=data, output=output, steps=steps, batch_size=batch_size, length=length)
+    parser.add_argument("--as-text", action="store_true", help="train on --data as it is, whatever its format")
     parser.add_argument("--learning-rate", type=not_negative, help="else 5e-5, or 5e-4 from scratch")
     parser.add_argument("--from-scratch", action="store_true", help="fresh weights, and a tokenizer made from the data")
     return parser
@@ -55,12 +56,10 @@ def learning_rate(args: argparse.Namespace) -> float:
     return (5e-4 if args.from_scratch else 5e-5) if args.learning_rate is None else args.learning_rate
 
 
-def read_documents(path: Path | None) -> list[Sample]:
+def read_documents(path: Path | None, as_text: bool = False) -> list[Sample]:
     if path is None:
         return [Sample("the Python reference", text) for text in dict.fromkeys(topics.values())]
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return read_samples(path, prefer_text=True)
-    return [Sample(str(path), read_text(path))]
+    return [Sample(str(path), read_text(path, any_name=True))] if as_text else read_text_or_samples(path)
 
 
 def load_config(args: argparse.Namespace) -> Any:
@@ -100,8 +99,17 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
+def process_peak() -> int:
+    """The most memory that this process has held, in bytes."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # which Windows lacks
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
-    documents = read_documents(args.data)
+    documents = read_documents(args.data, args.as_text)
     config = load_config(args)
     tokenizer = load_tokenizer(args, config, documents)
     rows = cut_into_rows(documents, tokenizer, args.length)
@@ -140,11 +148,10 @@ def train(args: argparse.Namespace, patched: bool) -> dict[str, float]:
     if patched:
         trainer.save_model()
         tokenizer.save_pretrained(args.output)
-    process_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     typical_step = sorted(stopwatch.seconds)[(len(stopwatch.seconds) - 1) // 2]
     return {
         "tokens/s": min(args.batch_size, len(trained)) * args.length / typical_step,
-        "peak GiB": (torch.cuda.max_memory_reserved() if ON_GPU else process_peak) / 2**30,
+        "peak GiB": (torch.cuda.max_memory_reserved() if ON_GPU else process_peak()) / 2**30,
         "mean training loss": training_loss,
         "held-out loss before": before,
         "held-out loss after": after,

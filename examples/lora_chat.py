@@ -15,7 +15,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments, set
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a script, this file is in no package
 
 from examples.common import ON_GPU, not_negative, positive, read_tokenizer, training_parser, training_run
-from examples.data import Chat, Sample, blaming, from_chat, read_samples, require_two, tokenize
+from examples.data import Chat, Sample, blaming, from_chat, read_samples, require_every_role, require_two, tokenize
 from liger_patch import AutoLigerModel, report
 
 Row = dict[str, list[int]]
@@ -97,6 +97,7 @@ def label(sample: Sample, tokenizer: Any, specials: list[str]) -> list[Row]:
     if not (chat := sample.chat):
         tokens = tokenize(sample, tokenizer)
         return [{"input_ids": tokens, "labels": tokens}]
+    require_every_role(chat, tokenizer)
     answers: dict[str, list[tuple[int, int]]] = {}  # from a row's text to its answers' ranges of characters
     for count in range(len(chat), sample.prompt_turns, -1):
         if chat[count - 1]["role"] == "assistant":

@@ -1,5 +1,6 @@
 """Print a model's answer as it is written. The call is transformers' own; only the loading differs."""
 
+import io
 import sys
 import time
 from pathlib import Path
@@ -18,6 +19,8 @@ def main() -> None:
     parser.add_argument("prompts", nargs="*", default=["What makes a GPU fast?"], help="each is answered in turn")
     parser.add_argument("--tokens", type=positive, default=200, help="the most that an answer may have")
     args = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows writes to a file or pipe in a code page with few characters
+        sys.stdout.reconfigure(encoding="utf-8")
     with without_traceback("stream"):
         tokenizer = read_tokenizer(args.model)
         model = AutoLigerModel.from_pretrained(args.model, dtype="auto" if ON_GPU else torch.float32)

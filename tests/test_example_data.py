@@ -17,9 +17,7 @@ LAYOUTS = {
     "pretty array": (json.dumps([{"text": text} for text in TEXTS], ensure_ascii=False, indent=2), [2, 5, 8]),
     "pretty objects": ("\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS), [1, 4, 7]),
 }
-each_encoding = pytest.mark.parametrize(
-    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{name}") for name in ("8", "16le", "16be", "32le"))]
-)
+each_mark = pytest.mark.parametrize("mark", ["", "\ufeff"])
 
 
 def saved(folder, *records):
@@ -34,21 +32,21 @@ def complaint_about(path, read=data.read_samples):
     return str(caught.value).removeprefix(f"{path}, ")
 
 
-@each_encoding
+@each_mark
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_files_are_read_as_people_save_them(mark, encoding, newline, tmp_path):
+def test_files_are_read_as_people_save_them(mark, newline, tmp_path):
     path = tmp_path / "a.json"
     for content, lines in LAYOUTS.values():
-        path.write_text(mark + content, encoding, newline=newline)
+        path.write_text(mark + content, "utf-8", newline=newline)
         samples = data.read_samples(path)
         assert data.read_text(path) == content and [sample.text for sample in samples] == TEXTS
         assert [int(re.search(r", line (\d+)", sample.place)[1]) for sample in samples] == lines
 
 
-@each_encoding
-def test_bad_bytes_are_named_by_their_line(mark, encoding, tmp_path):
-    (tmp_path / "a.json").write_bytes(f"{mark}{LINES[0]}\r\n\r\n".encode(encoding) + b"\xdc\xdc\xdc\xdc")
-    assert complaint_about(tmp_path / "a.json").startswith(f"line 3: not {encoding.upper()}")
+@each_mark
+def test_bad_bytes_are_named_by_their_line(mark, tmp_path):
+    (tmp_path / "a.json").write_bytes(f"{mark}{LINES[0]}\r\n\r\n".encode() + b"\xdc\xdc\xdc\xdc")
+    assert complaint_about(tmp_path / "a.json").startswith("line 3: not UTF-8")
 
 
 @pytest.mark.parametrize(
@@ -94,6 +92,9 @@ def test_text_is_taken_where_it_is_preferred_or_the_rest_is_incomplete(tmp_path)
         ({"messages": ["x"]}, 'message 1 of "messages" is a string'),
         ({"messages": [CHAT[0], {"role": "assistant", "content": None}]}, 'message 2 of "messages": "content" is null'),
         ({"messages": [{"from": "human"}]}, '"role" is missing'),
+        ({"messages": [*CHAT, CHAT[0], {"role": "asistant", "content": "x"}]}, 'the role is "asistant"; expected'),
+        ({"messages": [{"role": "human", "content": "x"}, CHAT[1]]}, 'message 1 of "messages": the role is "human"'),
+        ('{"messages": [{"role": "user", "content": "x", "role": "assistant"}]}', '"role" is repeated'),
         ({"messages": CHAT[:1]}, "the roles are ['user']"),
         ({"messages": CHAT[1:]}, "the roles are ['assistant']"),
     ],
@@ -112,6 +113,7 @@ def test_a_bad_record_is_named_by_its_line(record, complaint, tmp_path):
         ("", "line 1: the file is empty"),
         ("\ufeff\n \n", "line 1: the file is empty"),
         ("\n[ ]", "line 2: the array is empty"),
+        ("```json\nR\n```", "line 1: not JSON (Expecting value: line 1 column 1) at '```json'"),
         ("[", "line 1 (item 1): not JSON"),
         ("[R,\n]", "line 2 (item 2): not JSON"),
         ("[R\nR]", 'line 2: expected "," or "]" after item 1'),
