@@ -5,6 +5,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from liger_patch import versions as _versions
+
 if TYPE_CHECKING:
     from liger_patch.hf import *  # noqa: F403
 
@@ -52,6 +54,7 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any name, suc
     def __getattr__(name: str) -> Any:
         # Imported on first use, so that `liger_patch.ops` does not bring transformers with it.
         if name in __all__:
+            _versions.require("torch", "transformers")
             return getattr(importlib.import_module("liger_patch.hf"), name)
         raise AttributeError(f"module 'liger_patch' has no attribute {name!r}")
 

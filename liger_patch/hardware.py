@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+from liger_patch import versions
+
+versions.require("torch")  # every module that uses torch comes through here
+
+# Triton comes with torch's builds for GPUs, each of which has its own, so we do not ask pip for it.
+TRITON_PROBLEM = versions.shortfall("triton") if importlib.util.find_spec("triton") else "is not installed"
+HAS_TRITON = TRITON_PROBLEM is None
+# For every kernel. From 3.10, Triton fuses multiply-adds only if it is asked to.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
 
 @dataclass(frozen=True)

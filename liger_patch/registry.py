@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from liger_patch import hardware
+from liger_patch import hardware, toolchain
 from liger_patch.log import warn_once
 
 BACKENDS = ("auto", "triton", "interpret", "torch")
@@ -160,11 +160,13 @@ def _refusal(each: Implementation, on: hardware.Hardware, dtype: torch.dtype, tr
 
 
 def _wrong_hardware(each: Implementation, on: hardware.Hardware) -> str | None:
-    if each.name == "triton":
-        if not hardware.HAS_TRITON:
-            return "is not installed"
-        if on.vendor == "cpu" and backend() == "interpret":
-            return None
-    if each.hardware is not None and on.arch < each.hardware.get(on.vendor, on.arch + 1):
+    interpreted = each.name == "triton" and on.vendor == "cpu" and backend() == "interpret"
+    if not interpreted and each.hardware is not None and on.arch < each.hardware.get(on.vendor, on.arch + 1):
         return f"does not run on {on}"
-    return None
+    if each.name != "triton":
+        return None
+    if hardware.TRITON_PROBLEM:
+        source = "run pip install triton" if interpreted else "reinstall torch, whose builds for Linux bring their own"
+        return f"{hardware.TRITON_PROBLEM}; {source}"
+    # Whoever insists on Triton may have a cache that holds all it would build.
+    return toolchain.lack() if backend() == "auto" else None

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from liger_patch import ops, reference, registry
+from liger_patch import ops, reference, registry, toolchain
 from liger_patch.testing import targets
 from liger_patch.testing.accuracy import assert_accurate, assert_matches
 from tests import calls
@@ -15,6 +15,7 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_table", {op: copy.copy(entries) for op, entries in registry._table.items()})
     monkeypatch.setattr(registry, "_pinned", {})
     monkeypatch.setattr(registry, "_choices", {})
+    monkeypatch.setattr(toolchain, "lack", lambda: None)
 
 
 def test_every_op_has_a_call():

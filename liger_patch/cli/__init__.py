@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from liger_patch import versions
 from liger_patch.cli import environment, text
 
 OK, MISMATCH, BAD_USAGE, UNFINISHED = range(4)  # argparse also exits with 2
@@ -76,6 +77,7 @@ def _check(args: argparse.Namespace) -> tuple[int, dict[str, Any]]:
 
     progress("importing torch and transformers")
     try:
+        versions.require("torch", "transformers")
         from liger_patch.hf import check
     except Exception as error:
         return UNFINISHED, {"error": f"importing failed with {type(error).__name__}: {error}; see `liger-patch env`"}

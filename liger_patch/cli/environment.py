@@ -4,13 +4,14 @@ import importlib
 import importlib.metadata
 import os
 import platform
-import shutil
 from collections.abc import Callable
 from typing import Any
 
+from liger_patch import toolchain, versions
+
 PACKAGES = (
-    "liger-patch", "torch", "triton", "transformers", "accelerate", "peft", "trl", "kernels", "bitsandbytes",
-    "deepspeed", "flash-attn", "flash-linear-attention", "liger-kernel", "numpy",
+    "liger-patch", "torch", "triton", "triton-rocm", "triton-xpu", "transformers", "accelerate", "peft", "trl",
+    "kernels", "bitsandbytes", "deepspeed", "flash-attn", "flash-linear-attention", "liger-kernel", "numpy",
 )  # fmt: skip
 # Named one by one: the output gets pasted in public, and other variables hold tokens.
 VARIABLES = (
@@ -22,7 +23,12 @@ MODULES = ("torch", "triton", "transformers", "liger_patch.ops", "liger_patch.hf
 
 def describe() -> dict[str, dict[str, Any]]:
     return {
-        "system": {"python": platform.python_version(), "platform": platform.platform(), "c_compiler": _c_compiler()},
+        "system": {
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "c_compiler": toolchain.c_compiler(),
+            "build_tools": _answer(_build_tools),
+        },
         "packages": {name: _answer(_version, name) for name in PACKAGES},
         "imports": {name: _answer(_imports, name) for name in MODULES},
         "gpu": {"runtime": _answer(_runtime), "devices": _answer(_devices), "test_kernel": _answer(_test_kernel)},
@@ -37,9 +43,9 @@ def _answer(probe: Callable[..., str | None], *args: str) -> str | None:
         return f"failed with {type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _c_compiler() -> str | None:
-    """Triton needs one, and looks no further than `CC` if that is set."""
-    return next(filter(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]), None)
+def _build_tools() -> str:
+    lack = toolchain.lack()
+    return "ok" if lack is None else f"on a GPU, Triton {lack}"
 
 
 def _version(package: str) -> str | None:
@@ -50,6 +56,8 @@ def _version(package: str) -> str | None:
 
 
 def _imports(module: str) -> str:
+    if module == "liger_patch.hf":
+        versions.require("torch", "transformers")
     importlib.import_module(module)
     return "ok"
 

@@ -32,7 +32,7 @@ def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options
         with torch.cuda.device(device):
             return _run(kernel, programs, device, *args, **options)
     if torch.version.hip:  # there it also specialises on the size of each tensor's storage
-        kernel.run(*args, grid=(programs,), warmup=False, **options)
+        kernel.run(*args, grid=(programs,), warmup=False, **options, **hardware.COMPILER_OPTIONS)
         return
     # Triton works out afresh at each launch which binary serves it, and a small model then waits for the host.
     # A model's layers repeat the same launch, so the answer is kept under the arguments' exact values.
@@ -41,7 +41,7 @@ def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options
     if (known := _binaries.get(key)) is None:
         if len(_binaries) >= MOST_REMEMBERED:
             _binaries.clear()
-        binary = kernel.run(*args, grid=(programs,), warmup=False, **options)
+        binary = kernel.run(*args, grid=(programs,), warmup=False, **options, **hardware.COMPILER_OPTIONS)
         _binaries[key] = binary, [options[name] for name in kernel.arg_names[len(args) :]]
         return
     binary, constants = known

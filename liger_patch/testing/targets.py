@@ -51,14 +51,21 @@ class _AbsentDriver:
         return GPUTarget("cuda", gpu.arch, 32) if gpu.vendor == "nvidia" else GPUTarget("hip", self.target, 64)
 
 
-def compile_for(target: str, kernel: Any, *args: Any, **options: Any) -> Any:
+@contextlib.contextmanager
+def driver_for(target: str) -> Iterator[None]:
+    """Make Triton compile for `target`. Nothing can be launched."""
     drivers = triton.runtime.driver
     before = drivers._active
     drivers.set_active(_AbsentDriver(target))
     try:
-        return kernel.run(*args, grid=None, warmup=True, **options)
+        yield
     finally:
         drivers.set_active(before)
+
+
+def compile_for(target: str, kernel: Any, *args: Any, **options: Any) -> Any:
+    with driver_for(target):
+        return kernel.run(*args, grid=None, warmup=True, **options, **hardware.COMPILER_OPTIONS)
 
 
 @dataclass(frozen=True)
