@@ -160,13 +160,12 @@ def _refusal(each: Implementation, on: hardware.Hardware, dtype: torch.dtype, tr
 
 
 def _wrong_hardware(each: Implementation, on: hardware.Hardware) -> str | None:
-    interpreted = each.name == "triton" and on.vendor == "cpu" and backend() == "interpret"
-    if not interpreted and each.hardware is not None and on.arch < each.hardware.get(on.vendor, on.arch + 1):
+    if each.name == "triton":
+        if hardware.TRITON_PROBLEM:
+            return hardware.TRITON_PROBLEM
+        if on.vendor == "cpu" and backend() == "interpret":
+            return None
+    if each.hardware is not None and on.arch < each.hardware.get(on.vendor, on.arch + 1):
         return f"does not run on {on}"
-    if each.name != "triton":
-        return None
-    if hardware.TRITON_PROBLEM:
-        source = "run pip install triton" if interpreted else "reinstall torch, whose builds for Linux bring their own"
-        return f"{hardware.TRITON_PROBLEM}; {source}"
     # Whoever insists on Triton may have a cache that holds all it would build.
-    return toolchain.lack() if backend() == "auto" else None
+    return toolchain.lack() if each.name == "triton" and backend() == "auto" else None

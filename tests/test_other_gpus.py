@@ -33,6 +33,7 @@ def compiling(target):
 
     with targets.pretending(target), pytest.MonkeyPatch.context() as patches:
         patches.setattr(launcher, "_run", compile_instead)
+        patches.setattr(few_rows, "_compiled", set())
         yield kernels.values()
     assert kernels
     for kernel in kernels.values():
@@ -45,7 +46,7 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
     if (op, target) == ("mla_rope_fp8", "sm_80"):
         pytest.skip("it has no FP8")
     with compiling(target) as kernels:
-        options = {"splits": 2} if "decode" in op else {}  # a single split is a kernel of its own
+        options = {"splits": 2} if "decode" in op else {}
         calls.run(op, 300, BF16, **options)
         calls.run(op, 20_000 if op == "attention" else 300, BF16, **options)  # few tiles are shared out another way
         count = len(kernels)
@@ -109,8 +110,9 @@ def test_the_linears_of_a_decoding_step_fit(target):
             linear(rows, (1024, 256, 256), bias=True)
         linear(32, (16384, 16384), activation="silu")
         linear(32, (1024,), FP32)
-    assert len(kernels) == 3
-    for kernel in kernels if target == "sm_90" else ():
+    linears = [kernel for kernel in kernels if kernel.name == "few_rows_linear"]
+    assert len(linears) == 3 * 2  # each for 16 rows and for 32
+    for kernel in linears if target == "sm_90" else ():
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 
 

@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch import hardware
-from liger_patch.kernels.glu import activate
-from liger_patch.kernels.launcher import cdiv, launch, overlapping
+from liger_patch.kernels.glu import activate, compile_joined
+from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, overlapping
 from liger_patch.kernels.math import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from liger_patch.kernels.tiles import few_rows_tile
 
 MOST_ROWS = 32
+_compiled: set[tuple[Any, ...]] = set()
 
 
 @triton.jit
@@ -96,12 +97,39 @@ def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> bool:
 
 def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None) -> Tensor:
     """One linear; or three with their outputs side by side; or with an `activation`, the gated product of two."""
-    (count, inner), width = x.shape, weights[0].shape[0]
+    compile_for_every_batch(x, weights, biases, activation)
+    programs, width, arguments, options = _plan(x.shape[0], x, weights, biases, activation)
+    out = x.new_empty(x.shape[0], width)
+    launch(few_rows_linear, programs, x.device, out, x, *arguments, **options)
+    return out
+
+
+def compile_for_every_batch(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None
+) -> None:
+    """Get both tiles ready, and the activation that follows cuBLAS on more rows. Later calls only look that up."""
+    first, device = weights[0], x.device
+    key = (device, hardware.pretended, x.dtype, first.dtype, first.shape, weights[-1].shape, len(weights), activation,
+           biases[0] is None)
+    if key in _compiled:
+        return
+    unused = nowhere(x.dtype, device)
+    for count in (1, MOST_ROWS):
+        _, _, arguments, options = _plan(count, x, weights, biases, activation)
+        compile_ahead(few_rows_linear, device, unused, unused, *arguments, **options)
+    if activation is not None:
+        compile_joined(first.shape[0], x.dtype, device, activation)
+    _compiled.add(key)
+
+
+def _plan(
+    count: int, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None
+) -> tuple[int, int, tuple[Any, ...], dict[str, int]]:
+    """For `count` rows like those of `x`: the programs, the output's width, the arguments after `x`, the options."""
+    inner, width = x.shape[1], weights[0].shape[0]
     others = weights[1].shape[0] if len(weights) == 3 else 0
-    out = x.new_empty(count, width + 2 * others)
     step_bytes = weights[0].element_size() * (2 if activation else 1)
     tile = few_rows_tile(count, inner, width + 2 * others, step_bytes, hardware.of(x.device))
     programs, absent = cdiv(width, tile["COLUMNS"]) + 2 * cdiv(others, tile["COLUMNS"]), [None] * (3 - len(weights))
-    launch(few_rows_linear, programs, x.device, out, x, *weights, *absent, *biases, *absent, count, inner, width,
-           others, activation, **tile, **overlapping(x.device))
-    return out
+    arguments = (*weights, *absent, *biases, *absent, count, inner, width, others, activation)
+    return programs, width + 2 * others, arguments, tile | overlapping(x.device)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, opaque, strided
 from liger_patch.kernels.math import exp, sigmoid
 from liger_patch.kernels.rows import at, element_tile, empty_rows_like, launch_elementwise
 from liger_patch.kernels.tiles import row_tile
@@ -95,6 +95,13 @@ def forward_joined(gate_up: Tensor, activation: str) -> Tensor:
     out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
     _launch_joined(glu_forward, out, (strided(out), *_halves(gate_up)), activation)
     return out
+
+
+def compile_joined(width: int, dtype: torch.dtype, device: torch.device, activation: str) -> None:
+    """Get `forward_joined` ready for a product of this width."""
+    gate_up = nowhere(dtype, device).view(0, 2 * width)
+    compile_ahead(glu_forward, device, (gate_up, width, 1), *_halves(gate_up), 0, width, activation,
+                  **row_tile("glu", width, device).options)
 
 
 def backward_joined(dgate_up: Tensor, dy: Tensor, gate_up: Tensor, activation: str, rebuild: bool) -> None:

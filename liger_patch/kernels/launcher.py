@@ -22,6 +22,12 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
         _run(kernel, programs, device, *args, **options)
 
 
+def compile_ahead(kernel: Any, device: torch.device, *args: Any, **options: Any) -> None:
+    """Get the binary of such a launch ready, so that a later call of another shape does not stall. Nothing runs."""
+    if hardware.of(device).vendor != "cpu":
+        _run(kernel, 0, device, *args, **options)
+
+
 def _run(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
     if device.type == "cpu":
         from liger_patch.testing import interpreter  # imported late: it needs numpy and changes Triton
@@ -73,6 +79,12 @@ def overlapping(device: torch.device) -> dict[str, bool]:
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:
     """A tensor as kernels take it: its pointer, then its strides."""
     return None if x is None else (x, *x.stride())
+
+
+@functools.cache
+def nowhere(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A pointer that the kernel will not follow. None in its place would be compiled as another binary."""
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 def opaque(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Launcher], Launcher]:

@@ -1,5 +1,6 @@
 """Split-K attention for one query: each program takes a run of keys, and a second launch merges the runs."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,16 @@ from torch import Tensor
 from liger_patch import hardware
 from liger_patch.kernels.attention.common import load_tile, scores_of
 from liger_patch.kernels.attention.forward_pass import extend_softmax, finish_softmax, start_softmax
-from liger_patch.kernels.launcher import cdiv, launch, opaque, overlapping, power_of_two, strided
+from liger_patch.kernels.launcher import (
+    cdiv,
+    compile_ahead,
+    launch,
+    nowhere,
+    opaque,
+    overlapping,
+    power_of_two,
+    strided,
+)
 from liger_patch.kernels.math import LN2, LOWEST, exp, let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
@@ -22,15 +32,20 @@ def _of_row(values: tl.tuple, batch: tl.tensor) -> tl.tensor:
     return tl.load(values[0] + batch * values[1]).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["keys", "position", "window", "splits"])
+@triton.jit(do_not_specialize=["lengths_apart", "keys", "position", "window", "splits"],
+            do_not_specialize_on_alignment=["lengths"])
 def decode_partials(
-    out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, sinks: tl.tuple,
-    starts: tl.tuple, lengths: tl.tuple, positions: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
-    keys: tl.tensor, position: tl.tensor, window: tl.tensor, splits: tl.tensor,
+    whole: tl.tensor, out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, sinks: tl.tuple,
+    starts: tl.tuple, lengths: tl.tensor, positions: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
+    lengths_apart: tl.tensor, keys: tl.tensor, position: tl.tensor, window: tl.tensor, splits: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """The query heads of one group are the rows of a tile, so they share one read of k and v."""
+    """The query heads of one group are the rows of a tile, so they share one read of k and v.
+
+    A single split goes to `whole` if that is given, and `lengths_apart` is -1 without lengths. Both are decided here,
+    so that one binary serves every batch.
+    """
     wait_for_previous_kernel()
     let_next_kernel_start()
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
@@ -45,8 +60,8 @@ def decode_partials(
     first, end = tl.zeros([], tl.int64), keys.to(tl.int64)
     if starts is not None:
         first = tl.maximum(first, _of_row(starts, batch))
-    if lengths is not None:
-        end = tl.minimum(end, _of_row(lengths, batch))
+    if lengths_apart >= 0:
+        end = tl.minimum(end, _of_row((lengths, lengths_apart), batch))
     after = end
     if positions is not None:
         after = _of_row(positions, batch) + 1
@@ -74,8 +89,10 @@ def decode_partials(
 
     mixed, log_total = finish_softmax(mixed, top, total)
     row = (batch * (KV_HEADS * GROUP) + head) * splits + split
-    tl.store(out + row[:, None] * SIZE + columns, mixed, inside)
-    if lse is not None:
+    if whole is not None and splits == 1:
+        tl.store(whole + row[:, None] * SIZE + columns, mixed, inside)
+    else:
+        tl.store(out + row[:, None] * SIZE + columns, mixed, inside)
         tl.store(lse + row, log_total * LN2, real)
 
 
@@ -111,22 +128,36 @@ def splits_to_fill(q: Tensor, k: Tensor, window: int | None) -> int:
 
 
 def _launch_partials(
-    out: Tensor, lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor | None,
-    lengths: Tensor | None, positions: Tensor | None, position: int | None, scale: float, window: int | None,
-    softcap: float | None,
+    whole: Tensor | None, out: Tensor, lse: Tensor, splits: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+    starts: Tensor | None, lengths: Tensor | None, positions: Tensor | None, position: int | None, scale: float,
+    window: int | None, softcap: float | None,
 ) -> None:
-    (batch, heads, splits, size), (_, kv_heads, keys, _), tile = out.shape, k.shape, attention_tile("decode", q)
+    (batch, heads, _, size), (_, kv_heads, keys, _), tile = q.shape, k.shape, attention_tile("decode", q)
     group = heads // kv_heads
-    launch(decode_partials, batch * splits * kv_heads * cdiv(group, tile.queries), q.device, out, lse,
-           *map(strided, (q, k, v, sinks, starts, lengths, positions)), scale, softcap, keys, position, window, splits,
+    ends, apart = (nowhere(torch.int64, q.device), -1) if lengths is None else (lengths, lengths.stride(0))
+    launch(decode_partials, batch * splits * kv_heads * cdiv(group, tile.queries), q.device, whole, out, lse,
+           *map(strided, (q, k, v, sinks, starts)), ends, strided(positions), scale, softcap,
+           apart, keys, position, window, splits,
            kv_heads, group, size, padded_head(size), **tile.options, **overlapping(q.device))
 
 
+def _merge_arguments(out: Tensor, outputs: Tensor, lse: Tensor) -> tuple[Any, ...]:
+    _, heads, splits, size = outputs.shape
+    return out, strided(outputs), lse.contiguous(), splits, heads, size, power_of_two(size), 64
+
+
 def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:
-    batch, heads, splits, size = outputs.shape
-    launch(decode_merge, batch * heads, out.device, out, strided(outputs), lse.contiguous(), splits,
-           heads, size, power_of_two(size), 64, **overlapping(out.device))
+    launch(decode_merge, outputs.shape[0] * outputs.shape[1], out.device, *_merge_arguments(out, outputs, lse),
+           **overlapping(out.device))
     return out
+
+
+@functools.cache
+def _compile_merge(heads: int, size: int, dtype: torch.dtype, device: torch.device, gpu: hardware.Hardware) -> None:
+    """A cache that is too short to split will grow."""
+    wide = nowhere(torch.float32, device)
+    arguments = _merge_arguments(nowhere(dtype, device), wide.view(0, heads, 2, size), wide)
+    compile_ahead(decode_merge, device, *arguments, **overlapping(device))
 
 
 def _partial_outputs(q: Tensor, k: Tensor, v: Tensor, splits: int | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -143,7 +174,7 @@ def partials(
 ) -> tuple[Tensor, Tensor]:
     rest = (sinks, starts, lengths, positions, position, scale, window, softcap)
     outputs, lse = _partial_outputs(q, k, v, splits, *rest)
-    _launch_partials(outputs, lse, q, k, v, *rest)
+    _launch_partials(None, outputs, lse, lse.shape[2], q, k, v, *rest)
     return outputs, lse
 
 
@@ -165,7 +196,10 @@ def attend_one(
     out, splits = q.new_empty(q.shape), splits or splits_to_fill(q, k, window)
     rest = (sinks, starts, lengths, positions, position, scale, window, softcap)
     if splits == 1:
-        _launch_partials(out, None, q, k, v, *rest)
-    else:
-        _launch_merge(out, *partials(q, k, v, splits, *rest))
-    return out
+        _compile_merge(q.shape[1], q.shape[3], q.dtype, q.device, hardware.of(q.device))
+        unused = nowhere(torch.float32, q.device)
+        _launch_partials(out, unused, unused, 1, q, k, v, *rest)
+        return out
+    outputs, lse = _partial_outputs(q, k, v, splits, *rest)
+    _launch_partials(out, outputs, lse, splits, q, k, v, *rest)
+    return _launch_merge(out, outputs, lse)

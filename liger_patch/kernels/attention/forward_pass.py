@@ -20,7 +20,7 @@ from liger_patch.kernels.attention.common import (
     store_tile,
     streamed,
 )
-from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.launcher import cdiv, launch, nowhere, opaque, strided
 from liger_patch.kernels.math import LOG2E, LOWEST, exp2
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
@@ -49,20 +49,23 @@ def finish_softmax(mixed: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tup
     return mixed * tl.where(total == 0, 0, 1 / total)[:, None], top + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=["lse"])
+@triton.jit(do_not_specialize=[*LENGTHS, "ranges_apart"], do_not_specialize_on_alignment=["lse"])
 def attention_forward(
     out: tl.tuple, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, sinks: tl.tuple, ranges: tl.tuple,
-    key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
+    ranges_apart: tl.tensor, key_mask: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, behind: tl.tensor, ahead: tl.tensor, rows: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
+    """`ranges_apart` is the batch stride of `ranges`, or -1 if there are none: one binary serves every prompt."""
     tiles = tl.cdiv(queries, QUERIES)
     row, rank = place(rows, tiles, HEADS_TOGETHER)
     batch, head, start = row // HEADS, row % HEADS, (tiles - 1 - rank) * QUERIES
     query = start + tl.arange(0, QUERIES)
     q_tile = load_tile(q, batch, head, start, queries, QUERIES, SIZE, PADDED)
-    lo, hi = key_range(ranges, batch, query, queries, keys, behind, ahead)
+    lo, hi = key_range(None, batch, query, queries, keys, behind, ahead)
+    if ranges_apart >= 0:
+        lo, hi = key_range((ranges[0], ranges_apart, ranges[1], ranges[2]), batch, query, queries, keys, behind, ahead)
     first, whole_first, whole_end, end = key_tiles(lo, hi, query < queries, keys, KEYS)
 
     sink = tl.full([QUERIES], -float("inf"), tl.float32)
@@ -101,9 +104,11 @@ def forward(
     """The output and each query's base-2 log-sum-exp."""
     (out, lse), (q, k, v) = _outputs(q), map(loadable, (q, k, v))
     (batch, heads, queries, size), keys, tile = q.shape, k.shape[2], attention_tile("forward", q)
+    apart, *steps = (-1, 2, 1) if ranges is None else ranges.stride()
+    bounds = nowhere(torch.int32, q.device) if ranges is None else ranges
     launch(attention_forward, batch * heads * cdiv(queries, tile.queries), q.device, strided(out), lse,
            strided(q), streamed(k, tile.keys), streamed(v, tile.keys),
-           strided(sinks), strided(ranges), strided(key_mask), scale, softcap,
+           strided(sinks), (bounds, *steps), apart, strided(key_mask), scale, softcap,
            queries, keys, *band(queries, keys, causal, window), batch * heads,
            heads, heads // k.shape[1], size, padded_head(size), **tile.options)
     return out, lse
