@@ -7,8 +7,8 @@ from torch import Tensor
 
 from liger_patch import kernels, registry
 from liger_patch.ops import _checks as check
+from liger_patch.ops import _sdpa
 from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, present, select
-from liger_patch.reference.attend import visible_keys
 from liger_patch.registry import Implementation
 
 LARGEST_HEAD = 256
@@ -146,17 +146,8 @@ class _Attention(torch.autograd.Function):
         return dq, dk, dv, None, None, None, None, dsinks, None, None
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, *rest: Any) -> Tensor:
-    """Where Triton cannot run, this is as fast and lean as a stock model; the reference forms every score."""
-    key_ranges, key_mask = rest[2:]
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    if window is None and key_ranges is None and (not causal or q.shape[2] == k.shape[2]):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
-    visible = visible_keys(q, k, causal, window, key_ranges, key_mask)
-    sees = visible.any(-1, keepdim=True)  # not every backend of torch's gives zeros for a row with no key
-    return F.scaled_dot_product_attention(q, k, v, visible | ~sees, scale=scale) * sees
-
-
 _MASKS = ("not_causal", "unequal_lengths", "window", "key_ranges", "key_mask")
 define("attention", lambda *args: _Attention.apply(*args), (*_MASKS, "softcap", "sinks"))
-registry.register(Implementation("attention", "torch_sdpa", _sdpa, priority=10, handles=(*_MASKS, "huge_head")))
+registry.register(
+    Implementation("attention", "torch_sdpa", _sdpa.attention, priority=10, handles=(*_MASKS, "huge_head"))
+)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_patch import kernels
+from liger_patch import kernels, registry
 from liger_patch.ops import _checks as check
+from liger_patch.ops import _sdpa
 from liger_patch.ops._attention import LARGEST_COUNT, LARGEST_HEAD, checked_operands
 from liger_patch.ops._dispatch import define, present, select
+from liger_patch.registry import Implementation
 
 
 def decode_attention(
@@ -116,5 +118,9 @@ def _on_kernel(launcher: str) -> Callable[..., Any]:
 
 _TRAITS = ("window", "softcap", "sinks", "key_ranges")
 define("decode_attention", _on_kernel("attend_one"), _TRAITS)
+_ON_SDPA = ("window", "key_ranges", "huge_head")
+registry.register(
+    Implementation("decode_attention", "torch_sdpa", _sdpa.decode_attention, priority=10, handles=_ON_SDPA)
+)
 define("decode_attention_partials", _on_kernel("partials"), _TRAITS)
 define("merge_attention", lambda *args: kernels.attention.merge(*args))

@@ -1,6 +1,7 @@
 """The head's logits and gradients, a chunk of rows at a time, so that memory does not grow as tokens x vocabulary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from liger_patch import kernels
 from liger_patch.kernels.launcher import cdiv
 from liger_patch.ops import _checks as check
 from liger_patch.ops._dispatch import autocast_dtype
-from liger_patch.ops._matmul import product_into
+from liger_patch.ops._matmul import has_wide_product, product_into
 
-# Matmuls need thousands of rows to reach full speed. Plain torch gets fewer logits, as it makes fp32 copies of them.
+# Matmuls need thousands of rows to reach full speed on a GPU, and hundreds on a CPU.
 CHUNK_ROWS = 4096
-CHUNK_BYTES = {"triton": 2**31, "torch": 2**26}
+CHUNK_BYTES = {"triton": 2**31, "torch": 2**30}
+CPU_CHUNK_BYTES = 2**27
+# Plain torch makes fp32 copies, so it takes this many elements at a time: on a CPU, few enough to stay in the cache.
+SLICE_ELEMENTS, CPU_SLICE_ELEMENTS = 2**25, 2**19
 # Probabilities near 1/vocabulary are below fp16's normal range, so a chunk holds its gradient times this.
 LIFT = 1024.0
 
@@ -52,7 +56,8 @@ def rows_per_chunk(hidden: Tensor, weight: Tensor, trains_weight: bool, backend:
     classes, width = weight.shape
     # A frozen weight has no gradient to pass over for each chunk, so its chunks need only fill the GPU once.
     most = CHUNK_ROWS if trains_weight else min(CHUNK_ROWS, max(CHUNK_ROWS // 4, CHUNK_ROWS * 1024 // max(width, 1)))
-    return max(1, min(most, CHUNK_BYTES[backend] // (max(classes, 1) * hidden.element_size())))
+    room = CPU_CHUNK_BYTES if backend == "torch" and hidden.is_cpu else CHUNK_BYTES[backend]
+    return max(1, min(most, room // (max(classes, 1) * hidden.element_size())))
 
 
 def chunks_of(rows: Tensor, hidden: Tensor, weight: Tensor, trains_weight: bool, backend: str) -> tuple[Tensor, ...]:
@@ -76,6 +81,39 @@ def logits_of(
         yield rows, inputs, logits
 
 
+def slices_of(x: Tensor, least_rows: int = 1) -> list[slice]:
+    """Runs of the rows of `x` of which plain torch may make fp32 copies."""
+    elements = CPU_SLICE_ELEMENTS if x.is_cpu else SLICE_ELEMENTS
+    rows = max(elements // max(x.shape[1:].numel(), 1), least_rows)
+    return [slice(start, start + rows) for start in range(0, len(x), rows)]
+
+
+def in_slices(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reference that works on rows of logits, made to take a slice at a time. Its tensors all go by row."""
+
+    def run(logits: Tensor, *rest: Any) -> Any:
+        parts = [
+            function(logits[rows], *(x[rows] if isinstance(x, Tensor) else x for x in rest))
+            for rows in slices_of(logits, torch.get_num_threads() if logits.is_cpu else 1)  # a softmax shares out rows
+        ]
+        if isinstance(parts[0], Tensor):
+            return torch.cat(parts)
+        return [None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)]
+
+    return run
+
+
+def multiply_into(total: Tensor, a: Tensor, b: Tensor, backend: str, keep: bool = False) -> Tensor:
+    """`product_into`, but bf16 products are rounded, as stock's are, where the other choice is a product in fp32."""
+    if backend == "triton" or a.dtype != torch.bfloat16 or total.dtype == a.dtype or has_wide_product(a):
+        return product_into(total, a, b, keep)
+    for rows in slices_of(total, least_rows=CHUNK_ROWS):
+        part = total[rows]
+        product = torch.mm(a[rows], b, out=a.new_empty(part.shape))
+        part.add_(product) if keep else part.copy_(product)
+    return total
+
+
 def new_gradients(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor]:
     """For hidden, weight and bias, in fp32. One that is not `wanted` has no elements."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -94,12 +132,13 @@ def add_gradients(
     inputs: Tensor,
     dlogits: Tensor,
     weight: Tensor,
+    backend: str,
 ) -> None:
     dhidden, dweight, dbias = gradients
     if wanted[0]:
-        dhidden.index_copy_(0, rows, product_into(dhidden.new_empty(inputs.shape), dlogits, weight))
+        dhidden.index_copy_(0, rows, multiply_into(dhidden.new_empty(inputs.shape), dlogits, weight, backend))
     if wanted[1]:
-        product_into(dweight, dlogits.T, inputs, keep=not first)
+        multiply_into(dweight, dlogits.T, inputs, backend, keep=not first)
     if wanted[2]:
         dbias += dlogits.sum(0, dtype=dbias.dtype)
 
@@ -117,7 +156,14 @@ def lifted(upstream: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor,
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     if backend == "triton":
         return kernels.cross_entropy.scaled(x, factor, dtype)
-    return (x * factor).where(x != 0, 0).to(dtype)
+    if torch.compiler.is_compiling():
+        return (x * factor).where(x != 0, 0).to(dtype)
+    out, finite = torch.empty_like(x, dtype=dtype), x.is_cpu and bool(factor.isfinite())
+    for rows in slices_of(x):
+        torch.mul(x[rows].to(factor.dtype), factor, out=out[rows])
+        if not finite:
+            out[rows].masked_fill_(x[rows] == 0, 0)
+    return out
 
 
 def finished(

@@ -11,7 +11,6 @@ from liger_patch.kernels.launcher import opaque
 from liger_patch.ops import _head_chunks as head
 from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_settings, reduced, screened, traits_of
 from liger_patch.ops._dispatch import define, first_order_only, select
-from liger_patch.ops._matmul import product_into
 from liger_patch.reference.loss import cross_entropy_to_gradient
 
 
@@ -99,28 +98,32 @@ def sweep(
     labelled = head.labelled_rows(labels, ignore_index) if labelled is None else labelled
     if not (chunks := (labelled,) if defer else head.chunks_of(labelled, hidden, weight, wanted[1], backend)):
         return [losses, *(x.zero_() for x in gradients)]
-    to_gradient = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
+    to_gradient = (
+        kernels.cross_entropy.to_gradient if backend == "triton" else head.in_slices(cross_entropy_to_gradient)
+    )
     weight = weight.to(hidden.dtype)
     for index, (rows, inputs, logits) in enumerate(head.logits_of(chunks, hidden, weight, bias)):
         row_scale = None if scale is None else scale[rows]
         losses[rows] = to_gradient(logits, labels[rows], row_scale, smoothing, softcap, z_loss)
-        head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight)
+        head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight, backend)
     return [losses, *gradients, *((logits, inputs) if defer else ())]
 
 
 def _rows_to_defer(
-    hidden: Tensor, weight: Tensor, labels: Tensor, rows: Tensor | None, ignore_index: int
+    hidden: Tensor, weight: Tensor, labels: Tensor, rows: Tensor | None, ignore_index: int, backend: str
 ) -> tuple[Tensor | None, bool]:
     """The labelled rows if they are known by now, and whether the weight's gradient waits for the backward pass.
 
-    The fp32 gradient is as large as 2H rows of logits. Where all rows fit in that room, one later matmul gives the
-    gradient in its final dtype and scale, which saves three passes over it.
+    The fp32 gradient is as large as 2H rows of bf16 logits. Where all rows fit in that room, one later matmul gives
+    the gradient in its final dtype and scale, which saves three passes over it.
     """
     # The incoming gradient then goes into a factor, for which fp16 lacks the range. Compiled code cannot count rows.
-    if hidden.dtype != torch.bfloat16 or weight.dtype == torch.float16 or torch.compiler.is_compiling():
+    dtypes = (torch.bfloat16,) if backend == "triton" else (torch.bfloat16, torch.float32)
+    if hidden.dtype not in dtypes or weight.dtype == torch.float16 or torch.compiler.is_compiling():
         return rows, False
     rows = head.labelled_rows(labels, ignore_index) if rows is None else rows
-    return rows, 0 < len(rows) <= head.rows_per_chunk(hidden, weight, True, "triton") + 2 * weight.shape[1]
+    room = 4 * weight.shape[1] // hidden.element_size()
+    return rows, 0 < len(rows) <= head.rows_per_chunk(hidden, weight, True, backend) + room
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -140,8 +143,8 @@ class _SummedLoss(torch.autograd.Function):
     ) -> Tensor:
         scale = torch.full_like(labels, head.LIFT, dtype=torch.float32) if any(head.which_wanted(dtypes)) else None
         defer = False
-        if dtypes[1] is not None and backend == "triton":
-            rows, defer = _rows_to_defer(hidden, weight, labels, rows, settings[0])
+        if dtypes[1] is not None:
+            rows, defer = _rows_to_defer(hidden, weight, labels, rows, settings[0], backend)
         ctx.dtypes, ctx.backend = [dtypes[0], None, dtypes[2]] if defer else dtypes, backend
         ctx.deferred_dtype = dtypes[1] if defer else None
         wanted = head.which_wanted(ctx.dtypes)
@@ -157,7 +160,7 @@ class _SummedLoss(torch.autograd.Function):
         if ctx.deferred_dtype is not None:
             dlogits, inputs = saved[3:]
             dweight = inputs.new_empty(dlogits.shape[1], inputs.shape[1], dtype=ctx.deferred_dtype)
-            product_into(dweight, dlogits.T, head.scaled(inputs, factor, inputs.dtype, ctx.backend))
+            head.multiply_into(dweight, dlogits.T, head.scaled(inputs, factor, inputs.dtype, ctx.backend), ctx.backend)
         return dhidden, dweight, dbias, *[None] * 5
 
 

@@ -1,11 +1,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from liger_patch import kernels
+from liger_patch import kernels, reference
 from liger_patch.ops import _checks as check
 from liger_patch.ops._dispatch import WIDEST_ROW, define, first_order_only, present, select
+from liger_patch.reference.precision import widened
 
 
 def rms_norm(
@@ -39,4 +41,18 @@ class _RmsNorm(torch.autograd.Function):
         return dx, dweight[0] if train_weight else None, None, None, None
 
 
-define("rms_norm", lambda *args: _RmsNorm.apply(*args))
+def _on_torch(x: Tensor, weight: Tensor | None, *settings: Any) -> Tensor:
+    if x.is_cuda and type(x) is Tensor and weight is not None:
+        return _fused_on_torch(x, weight, *settings)
+    return reference.rms_norm(x, weight, *settings)
+
+
+def _fused_on_torch(x: Tensor, weight: Tensor, eps: float, offset: float, cast_first: bool) -> Tensor:
+    """On a GPU torch has one kernel for the reference's seven. That pays for our checks where the host is the limit."""
+    normed = F.rms_norm(x if cast_first else widened(x), x.shape[-1:], None, eps)
+    if cast_first:
+        return (weight + offset if offset else weight) * normed.to(x.dtype)
+    return (normed * (widened(weight) + offset)).to(x.dtype)
+
+
+define("rms_norm", lambda *args: _RmsNorm.apply(*args), fallback=_on_torch)

@@ -71,7 +71,7 @@ def forward(
 ) -> list[Tensor]:
     """Log-probabilities, entropy and arg-max. What is not asked for keeps the values of an ignored row."""
     results = _results(hidden, weight, bias, labels)
-    to_gradient = kernels.logprobs.to_gradient if backend == "triton" else logprobs_to_gradient
+    to_gradient = kernels.logprobs.to_gradient if backend == "triton" else head.in_slices(logprobs_to_gradient)
     # The same chunks with and without gradients, so that a policy and its frozen copy round their logits alike.
     if chunks := head.chunks_of(head.labelled_rows(labels, ignore_index), hidden, weight, False, backend):
         for rows, _, logits in head.logits_of(chunks, hidden, weight.to(hidden.dtype), bias):
@@ -110,12 +110,12 @@ def backward(
     gradients, factor = head.new_gradients(hidden, weight, wanted), factor / temperature
     if not (chunks := head.chunks_of(head.labelled_rows(labels, ignore_index), hidden, weight, wanted[1], backend)):
         return [*(x.zero_() for x in gradients), factor]
-    to_gradient = kernels.logprobs.to_gradient if backend == "triton" else logprobs_to_gradient
+    to_gradient = kernels.logprobs.to_gradient if backend == "triton" else head.in_slices(logprobs_to_gradient)
     weight = weight.to(hidden.dtype)
     for index, (rows, inputs, logits) in enumerate(head.logits_of(chunks, hidden, weight, bias)):
         bonus = upstream[1][rows] if len(upstream) > 1 else None
         to_gradient(logits, labels[rows], upstream[0][rows], bonus, temperature, softcap, bonus is not None, False)
-        head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight)
+        head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight, backend)
     return [*gradients, factor]
 
 

@@ -11,10 +11,10 @@ def visible_keys(
 ) -> Tensor:
     """Bool `[1 or B,1,Q,K]`: which keys each query sees. The last query sits at the last key."""
     keys = torch.arange(k.shape[2], device=q.device)
-    distance = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)[None, None, :, None] - keys
-    visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+    own = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)[None, None, :, None]
+    visible = keys <= own if causal else q.new_ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool)
     if window is not None:
-        visible = visible & (distance.abs() < window)
+        visible = visible & ((own - keys).abs() < window)
     if key_ranges is not None:
         visible = visible & (keys >= key_ranges[:, None, :, :1]) & (keys < key_ranges[:, None, :, 1:])
     if key_mask is not None:
@@ -35,7 +35,7 @@ def attention(
     key_mask: Tensor | None = None,
 ) -> Tensor:
     visible = visible_keys(q, k, causal, window, key_ranges, key_mask)
-    return _mix(_weights(_scores(q, k, scale, softcap), visible, sinks), v)
+    return _attend(_scores(q, k, scale, softcap), visible, sinks, v)
 
 
 def decode_attention(
@@ -51,10 +51,10 @@ def decode_attention(
     sinks: Tensor | None = None,
     splits: int | None = None,
 ) -> Tensor:
-    ranges = torch.stack(_decode_range(k, starts, lengths, position, window), -1)[:, None]
+    ranges = torch.stack(decode_range(k, starts, lengths, position, window), -1)[:, None]
     visible = visible_keys(q, k, False, None, ranges, None)
     # What lies outside a row's keys may be fresh memory, and a weight of zero does not cancel a NaN.
-    return _mix(_weights(_scores(q, k, scale, softcap), visible, sinks), v.where(visible.mT, 0))
+    return _attend(_scores(q, k, scale, softcap), visible, sinks, v.where(visible.mT, 0))
 
 
 def decode_attention_partials(
@@ -72,7 +72,7 @@ def decode_attention_partials(
 ) -> tuple[Tensor, Tensor]:
     """Each row's visible keys are cut into `splits` runs of one length, a multiple of 64. Sinks join the first."""
     splits = splits or 1
-    first, end = (bound[:, None, None, None] for bound in _decode_range(k, starts, lengths, position, window))
+    first, end = (bound[:, None, None, None] for bound in decode_range(k, starts, lengths, position, window))
     run = 64 * (-((first - end) // (64 * splits))).clamp(min=1)
     keys, split = torch.arange(k.shape[2], device=q.device), torch.arange(splits, device=q.device)[:, None]
     visible = (keys < end) & ((keys - first) // run == split)
@@ -89,7 +89,7 @@ def merge_attention(outputs: Tensor, lse: Tensor) -> Tensor:
     return weighted.where(lse[..., None] != -math.inf, 0).sum(-2, keepdim=True)
 
 
-def _decode_range(
+def decode_range(
     k: Tensor, starts: Tensor | None, lengths: Tensor | None, position: Tensor | int | None, window: int | None
 ) -> tuple[Tensor, Tensor]:
     zeros = torch.zeros(k.shape[0], dtype=torch.int64, device=k.device)
@@ -100,20 +100,30 @@ def _decode_range(
 
 
 def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:
-    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * scale
+    scores = _grouped_product(q, k, transposed=True) * scale
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
 
-def _weights(scores: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
-    keys = scores.shape[-1]
-    # A finite fill keeps a row with no key free of NaN; its weights are zeroed afterwards.
+def _attend(scores: Tensor, visible: Tensor, sinks: Tensor | None, v: Tensor) -> Tensor:
+    # A finite fill keeps a row with no key free of NaN; its output is zeroed afterwards.
     scores = widened(scores)
-    scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    scores = scores.where(visible, torch.finfo(scores.dtype).min)
     if sinks is not None:
         sinks = sinks.to(scores.dtype).clamp(min=torch.finfo(scores.dtype).min)
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    return scores.softmax(-1)[..., :keys] * visible
+    return _mix(scores.softmax(-1)[..., : v.shape[2]], v).where(visible.any(-1, keepdim=True), 0)
 
 
 def _mix(weights: Tensor, v: Tensor) -> Tensor:
-    return weights.to(v.dtype) @ v.repeat_interleave(weights.shape[1] // v.shape[1], 1)
+    return _grouped_product(weights.to(v.dtype), v)
+
+
+def _grouped_product(x: Tensor, shared: Tensor, transposed: bool = False) -> Tensor:
+    """`x @ shared`, where a group of the heads of `x` shares each head of `shared`."""
+    (batch, heads, rows, inner), groups = x.shape, shared.shape[1]
+    if rows == 1:  # a cache is too large to repeat for one query
+        x = x.reshape(batch, groups, heads // groups, inner)
+    elif heads != groups:
+        shared = shared.repeat_interleave(heads // groups, 1)
+    product = x @ (shared.mT if transposed else shared)
+    return product.view(batch, heads, rows, product.shape[3])

@@ -49,15 +49,21 @@ def cross_entropy_to_gradient(
 
     The gradient is written out by hand, because this runs below autograd.
     """
-    loss = cross_entropy(logits, labels, -1, label_smoothing, softcap, z_loss)
+    capped = _capped(logits, softcap)
+    logs, labelled = capped.log_softmax(-1), labels[:, None]
+    loss = -logs.gather(1, labelled)[:, 0]
+    if label_smoothing:
+        loss = (1 - label_smoothing) * loss - label_smoothing * logs.mean(-1)
+    if z_loss:
+        log_total = capped.logsumexp(-1)
+        loss = loss + z_loss * log_total.square()
     if scale is not None:
-        capped = _capped(logits, softcap)
-        gradient = capped.softmax(-1)
+        gradient = logs.exp_()
         if z_loss:
-            gradient *= 1 + 2 * z_loss * capped.logsumexp(-1, keepdim=True)
+            gradient *= 1 + 2 * z_loss * log_total[:, None]
         if label_smoothing:
             gradient -= label_smoothing / logits.shape[1]
-        gradient[torch.arange(len(labels), device=labels.device), labels] -= 1 - label_smoothing
+        gradient.scatter_(1, labelled, gradient.gather(1, labelled) - (1 - label_smoothing))
         if softcap is not None:
             gradient *= 1 - (capped / softcap).square()
         torch.mul(gradient, scale[:, None], out=logits)
@@ -101,7 +107,7 @@ def logprobs_to_gradient(
     That factor keeps a low temperature from overflowing fp16. `dentropy` needs `entropy`.
     """
     capped = _capped(logits, softcap)
-    logs = (capped / temperature).log_softmax(-1)
+    logs = (capped if temperature == 1 else capped / temperature).log_softmax(-1)
     results = (
         logs.gather(1, labels[:, None])[:, 0],
         -_weighted(logs).sum(-1) if entropy else None,
