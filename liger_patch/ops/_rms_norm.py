@@ -42,13 +42,13 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _on_torch(x: Tensor, weight: Tensor | None, *settings: Any) -> Tensor:
-    if x.is_cuda and type(x) is Tensor and weight is not None:
+    if (x.is_cuda or x.is_cpu) and type(x) is Tensor and weight is not None:
         return _fused_on_torch(x, weight, *settings)
     return reference.rms_norm(x, weight, *settings)
 
 
 def _fused_on_torch(x: Tensor, weight: Tensor, eps: float, offset: float, cast_first: bool) -> Tensor:
-    """On a GPU torch has one kernel for the reference's seven. That pays for our checks where the host is the limit."""
+    """One call, and on a GPU one kernel, for the reference's seven. It pays for our checks if the host is the limit."""
     normed = F.rms_norm(x if cast_first else widened(x), x.shape[-1:], None, eps)
     if cast_first:
         return (weight + offset if offset else weight) * normed.to(x.dtype)

@@ -51,8 +51,9 @@ def decode_attention(
     sinks: Tensor | None = None,
     splits: int | None = None,
 ) -> Tensor:
-    ranges = torch.stack(decode_range(k, starts, lengths, position, window), -1)[:, None]
-    visible = visible_keys(q, k, False, None, ranges, None)
+    first, end = (bound[:, None, None, None] for bound in decode_range(k, starts, lengths, position, window))
+    keys = torch.arange(k.shape[2], device=q.device)
+    visible = (keys >= first) & (keys < end)
     # What lies outside a row's keys may be fresh memory, and a weight of zero does not cancel a NaN.
     return _attend(_scores(q, k, scale, softcap), visible, sinks, v.where(visible.mT, 0))
 

@@ -10,7 +10,8 @@ Scale = Tensor | float
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    return _rotate(q, cos[:, None], sin[:, None], interleaved), _rotate(k, cos[:, None], sin[:, None], interleaved)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return _rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)
 
 
 def rope_cached(
@@ -64,14 +65,14 @@ def mla_rope_fp8(
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    x, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    if (width := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :width], cos, sin, interleaved), x[..., width:]], -1)
     if interleaved:
         turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     else:
         first, second = x.chunk(2, -1)
         turned = torch.cat([-second, first], -1)
-    rotated = x * cos + turned * sin
-    return torch.cat([rotated, rest], -1) if rest.shape[-1] else rotated
+    return x * cos + turned * sin
 
 
 def _look_up(
