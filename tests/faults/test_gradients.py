@@ -249,6 +249,12 @@ def gradient_of_the_logits_with_the_loss(model):
     return {"logits": torch.autograd.grad(output.loss + real(output.logits).square().mean(), output.logits)[0]}
 
 
+def backward_into_the_logits(model):
+    output = model(**inputs())
+    (output.loss + real(output.logits).square().mean()).backward(inputs=[output.logits])
+    return {"logits": output.logits.grad}
+
+
 def a_late_hook_on_the_logits(model):
     logits = model(**inputs()).logits
     loss = real(logits / 2).square().mean()
@@ -276,7 +282,7 @@ def weights_put_back_before_backward(model):
     [
         *(gradient_penalty, penalty_without_labels, forward_mode, gradient_of_the_logits),
         *(gradient_of_the_logits_with_the_loss, a_late_hook_on_the_logits, rows_of_the_head_swapped),
-        *(weights_put_back_before_backward, logits_given_new_data),
+        *(weights_put_back_before_backward, logits_given_new_data, backward_into_the_logits),
     ],
 )
 def test_as_stock_or_refused(way):

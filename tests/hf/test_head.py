@@ -110,7 +110,6 @@ CHANGES = {
     "AdamW": lambda model: torch.optim.AdamW(model.parameters()).step(),
     "fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
     "one element through .data": lambda model: model.lm_head.weight.data[7, 3].add_(1e-4),
-    "a cast": lambda model: model.half(),
 }
 
 
@@ -124,6 +123,13 @@ def test_logits_read_too_late_raise_and_name_the_option(change):
     assert torch.equal(early.logits, values)
     with pytest.raises(RuntimeError, match="fused_linear_cross_entropy=False"):
         late.logits.sum()
+
+
+def test_logits_outlast_a_cast_of_the_model():
+    model = patch(tiny())
+    logits = model(**batch()).logits
+    model.half()
+    assert_same({"logits": logits}, {"logits": tiny()(**batch()).logits})
 
 
 def test_what_lazy_logits_cannot_do_raises():
