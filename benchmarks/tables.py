@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from liger_patch.hf.families import FAMILIES
+from liger_patch.hf.plan.placement import of_family
 
 NAMES = {
     "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
@@ -64,7 +65,10 @@ def generation_table(results: Results) -> str:
 
 
 def families_table() -> str:
-    reasons = list(dict.fromkeys(why for each in FAMILIES.values() for why in (each.layer, each.shape) if why))
+    def lacks(family: Any) -> list[str | None]:
+        return [of_family(family, part) for part in ("layer", "padding_free")]
+
+    reasons = list(dict.fromkeys(why for each in FAMILIES.values() for why in lacks(each) if why))
 
     def row(family: Any) -> list[str]:
         extras = {"experts": "Experts", "delta layers": "GatedDeltaNet", "images": "ForConditionalGeneration"}
@@ -73,8 +77,8 @@ def families_table() -> str:
             for name, cls in extras.items()
             if family.cls(cls) and not (name == "images" and family.model_type.endswith("_text"))
         ]
-        verdicts = [f"no ({reasons.index(why) + 1})" if why else "yes" for why in (family.layer, family.shape)]
-        return [f"`{family.model_type}`", ", ".join(has), *verdicts, "no" if family.layer or family.shape else "yes"]
+        verdicts = [f"no ({reasons.index(why) + 1})" if why else "yes" for why in lacks(family)]
+        return [f"`{family.model_type}`", ", ".join(has), *verdicts, "no" if any(lacks(family)) else "yes"]
 
     key = "\n".join(f"{number}. {why[0].upper()}{why[1:]}." for number, why in enumerate(reasons, 1))
     header = ["Family", "May have", "Fused layer", "Padding-free", "Graphs"]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -12,7 +13,7 @@ import torch
 
 from benchmarks import arms, generation, harness, kernels
 from benchmarks.cases import CASES
-from liger_patch.hf import kept
+from liger_patch.hf.plan.state import state_of
 from liger_patch.kernels import tiles
 from liger_patch.kernels.tiles import AttentionTile, FewRowsTile, RowRule
 
@@ -42,6 +43,7 @@ ENTRIES = {
         for kernel in ("forward", "dq", "dkv")
     },
 }
+_decoders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def candidates(entry: str) -> list[Any]:
@@ -62,7 +64,8 @@ def candidates(entry: str) -> list[Any]:
 def trying(entry: str, candidate: Any) -> Iterator[None]:
     table: Any = tiles.FEW_ROWS_TILES if entry in tiles.FEW_ROWS_TILES else tiles.ROW_RULES
     tiles.few_rows_tile.cache_clear()
-    kept.steppers.clear()  # their graphs hold the last candidate
+    for decoder in _decoders:
+        state_of(decoder).release()  # its graphs hold the last candidate
     if entry not in table:
         entry, size = entry.split("-")
         table = tiles.attention_row(torch.empty(0, int(size), dtype=torch.bfloat16, device="cuda"))
@@ -74,7 +77,8 @@ def call_for(entry: str) -> Any:
     start, which = ENTRIES[entry]
     if which == "generate":
         workload = harness.WORKLOADS["generation"][start]
-        return generation.caller(arms.build(workload, "ours"), workload, "ours")
+        _decoders.add((model := arms.build(workload, "ours")).base_model)
+        return generation.caller(model, workload, "ours")
     case = CASES[next(name for name in CASES if name.startswith(start))]()
     return kernels.passes(case, case.arms["ours"])[which]
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from convergence.table import ALPHA, RANK, Row, Scale
+from convergence.table import Row, Scale
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,7 @@ FAULTS = {
     "dropped softcap": Fault(Row("gemma2", "packed", "full"), _ATTENTION, lambda *_: {"softcap": None}),
     "window off by one": Fault(Row("gemma3_text", "dense", "full"), _ATTENTION, _one_key_more),
     "no scale in B's gradient": Fault(
-        Row("llama", "padded", "lora"),
-        ("ops._projection.Projection.parameter_gradients",),
-        lambda given, _: {"low": given["low"] * (RANK / ALPHA)},  # only B's gradient reads it
+        Row("llama", "padded", "lora"), ("engine.linear.lora.matrix_gradient",), lambda given, _: {"scale": 1}
     ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),

@@ -17,8 +17,8 @@ from convergence import data, models
 from convergence.routing import Routing
 from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, calming_for, config_for
 from liger_patch import patch, report
+from liger_patch.engine.call import LayerCall
 from liger_patch.hf.families import FAMILIES
-from liger_patch.ops import _layer_passes as passes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -112,19 +112,20 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
 @contextlib.contextmanager
 def _fused_passes() -> Iterator[list[tuple[bool, bool]]]:
     """For each backward pass of a fused layer: whether all its linears had adapters, and whether it recomputed."""
-    seen, backward = [], passes.backward
+    seen, backward = [], LayerCall.backward
 
-    def watched(dout: Tensor, saved: Any, batch: int, call: passes.Call, *rest: Any) -> Any:
-        seen.append((all(call.settings.adapters), call.recompute))
-        return backward(dout, saved, batch, call, *rest)
+    def watched(call: LayerCall, *rest: Any) -> Any:
+        linears = sum(len(group.linears) for step in call.layer.steps for group in step.block.groups)
+        seen.append((len(call.layer.adapters) == linears, call.recompute))
+        return backward(call, *rest)
 
-    with mock.patch.object(passes, "backward", watched):
+    with mock.patch.object(LayerCall, "backward", watched):
         yield seen
 
 
 def _fallbacks(model: Any, row: Row, layers: int, fused: list[tuple[bool, bool]]) -> list[str]:
     """From what the model reports, and from what its first step did, as a call can still refuse what was patched."""
-    method, main = METHODS[row.method], "attention" if FAMILIES[row.family].layer else "layer"
+    method, main = METHODS[row.method], "attention" if isinstance(FAMILIES[row.family].steps, str) else "layer"
     entries = [report(model)[part] for part in (main, "loss", "lora")[: 2 + method.lora]]
     found = [f"{e.part} is not fused: {'; '.join(e.notes)}" for e in entries if e.implementation != "triton"]
     expected = [(method.lora, method.reentrant is not None)] * layers

@@ -1,22 +1,21 @@
 """Calls that reach every kernel, at sizes that end inside a tile. `python -m tests.every_kernel GROUP` runs some."""
 
 import sys
+from dataclasses import replace
 
 import torch
 
 from liger_patch import kernels, ops
-from liger_patch.hf.layout import Layout
-from liger_patch.ops import _inference
-from liger_patch.ops._decoder_layer import decoder_layer
-from liger_patch.ops._experts import clamped_glu, mixture
-from liger_patch.ops._gated_norm import gated_rms_norm
-from liger_patch.ops._kv_cache import KVCache
-from liger_patch.ops._layer_passes import Call
-from liger_patch.reference.layer import Adapter, Positions
+from liger_patch.engine.batch import Batch
+from liger_patch.engine.cache import KVCache, LayerShape
+from liger_patch.engine.decoding import Decoding
+from liger_patch.engine.run import Positions
+from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from tests import calls
 from tests.calls import both_passes
-from tests.ops import test_attention, test_decoder_layer, test_serving_rope
-from tests.support import BF16, DEVICE, FP16, FP32, randint, randn, tensor
+from tests.engine.layers import KINDS, layer, output
+from tests.ops import test_attention, test_serving_rope
+from tests.support import BF16, FP16, FP32, randint, randn, tensor
 
 
 def rows():
@@ -45,7 +44,7 @@ def _attention(size, dtype):
     q, k, v = test_attention.inputs(131, 197, size=size, dtype=dtype)
     ops.attention(q, k, v).sum().backward()  # an expanded gradient
     options = {"softcap": 5.0, "sinks": randn(4), "window": 70}
-    ranges = Layout((2, 131), q.device, None, 0).mask(99)[:, 0]
+    ranges = Batch((2, 131), q.device, None, 0).mask(99)[:, 0]
     both_passes(ops.attention, q, k, v, key_ranges=ranges, **options)
     with torch.no_grad():
         spans = {"starts": tensor([0, 5]), "lengths": tensor([197, 6])}
@@ -64,25 +63,24 @@ def large_heads():
 
 
 def layers():
-    for kind, sizes in (("gemma3", {"rank": 3}), ("llama", {"hidden": 128, "length": 75})):
-        x, positions, parameters, settings = test_decoder_layer.layer(BF16, **test_decoder_layer.KINDS[kind] | sizes)
-        settings = settings._replace(adapters=(Adapter(1.0, 0.1),) * 7) if "rank" in sizes else settings
-        call = Call(positions, parameters, settings, BF16, False)
-        both_passes(decoder_layer, x, call)
+    changes = {"gemma3": {"rank": 3, "dropout": 0.1}, "phi3": {}, "olmo2": {}, "llama": {"hidden": 128}}
+    for kind, sizes in changes.items():
+        x, call = layer(BF16, **KINDS[kind] | sizes, length=75)
+        both_passes(output, x, call)
+        cache = KVCache([LayerShape(2, KINDS[kind]["size"], 9)], BF16, x.device)
+        cache.arrange(2, 256)
+        step = replace(call, positions=Positions(*(each[:, :1] for each in call.positions[:2]), None))
+        with torch.no_grad():
+            Decoding().run_layer(x, call, cache.state(0, tensor([75, 3]), prompt=True))
+            Decoding().run_layer(x[:, :1], step, cache.state(0, tensor([76, 4]), prompt=False))
     gate_up = randn(150, 512, dtype=BF16, grad=False)
-    kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), parameters[24].detach(), gate_up, "silu")
-    cache = KVCache([call], [9], torch.device(DEVICE))
-    cache.arrange(2, 256)
-    step = call._replace(positions=Positions(*(each[:, :1] for each in positions[:2]), None))
-    with torch.no_grad():
-        _inference.layers(x, [call], lambda *rest: cache.attend(tensor([75, 3]), True, *rest))
-        _inference.layers(x[:, :1], [step], lambda *rest: cache.attend(tensor([76, 4]), False, *rest))
+    kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), call.parameters["down"].detach(), gate_up, "silu")
 
 
 def planted_fault():
     """A write past the end, which the sanitizer has to find."""
     x = randn(8, 256, grad=False)
-    kernels.rms_norm.forward_into(torch.empty_like(x[:4]), x, x[0], test_decoder_layer.Norm(1e-6, 0.0, True))
+    kernels.rms_norm.forward_into(torch.empty_like(x[:4]), x, x[0], (1e-6, 0.0, True))
 
 
 GROUPS = (rows, small_heads, large_heads, layers)

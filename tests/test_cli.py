@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from convergence import models
 from liger_patch import cli, patch, report
+from liger_patch.engine.batch import Batch
 from liger_patch.hf.check import comparison, loading, timing
 from liger_patch.hf.check.routing import Routing
 from liger_patch.hf.check.workload import Workload, padding
-from liger_patch.hf.layout import Layout
 from tests.hf.models import config_for, tiny
 from tests.support import BF16, DEVICE, FP32, ON_GPU, tensor
 
@@ -66,8 +66,8 @@ def scaled_gradient(factor, dtype=FP32):
 
 def test_a_config_matches_on_the_kernels_and_without_its_padding(folder, check, backend, launched, monkeypatch):
     backend("triton" if ON_GPU else "interpret")
-    dropped, drop = [], Layout.drop_padding
-    monkeypatch.setattr(Layout, "drop_padding", lambda *args: dropped.append(drop(*args)))
+    dropped, drop = [], Batch.drop_padding
+    monkeypatch.setattr(Batch, "drop_padding", lambda *args: dropped.append(drop(*args)))
     config_for(num_attention_heads=2, num_key_value_heads=1).save_pretrained(folder)
     status, result = check(folder / "config.json", "--layers", "1")
     assert (status, result["match"], result["weights"], result["layers"]) == (0, True, "fresh", 1), result

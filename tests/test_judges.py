@@ -8,7 +8,7 @@ import pytest
 from benchmarks import models
 from convergence import data, faults, table, training, verdict
 from liger_patch import patch
-from liger_patch.hf import decoder_layer
+from liger_patch.hf.plan import layer
 from tests.support import DEVICE
 
 METRICS = ("loss_curve", "held_out_loss", "first_gradients")
@@ -78,9 +78,9 @@ def test_unfused_adapters_are_noticed(monkeypatch):
 
 
 def test_a_layer_that_falls_back_only_when_called_is_noticed(monkeypatch):
-    monkeypatch.setattr(decoder_layer, "_is_plain_call", lambda *_: False)
+    monkeypatch.setattr(layer, "of_call", lambda *_: layer.NO_KERNELS)
     fallbacks = training.train(table.Row("llama", "packed", "checkpointed"), "fp32", True, ONE_STEP).fallbacks
-    assert "the fused layers ran as" in fallbacks[0]
+    assert any("the fused layers ran as" in each for each in fallbacks)
 
 
 def test_the_layouts_are_what_they_say():

@@ -6,16 +6,13 @@ import pytest
 import torch
 
 from liger_patch import ops
-from liger_patch.hf.layout import Layout
+from liger_patch.engine.batch import Batch
 from liger_patch.kernels import few_rows, launcher
-from liger_patch.ops._decoder_layer import decoder_layer
-from liger_patch.ops._experts import clamped_glu, mixture
-from liger_patch.ops._gated_norm import gated_rms_norm
-from liger_patch.ops._layer_passes import Call
-from liger_patch.reference.layer import Adapter, Positions
+from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from liger_patch.testing import targets
 from tests import calls
-from tests.ops import test_attention, test_decoder_layer, test_serving_rope
+from tests.engine import layers
+from tests.ops import test_attention, test_serving_rope
 from tests.support import BF16, FP16, FP32, ON_GPU, randint, randn, tensor
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
@@ -78,18 +75,15 @@ def test_attention_with_every_option_fits(size, dtype, target):
 
 
 @each_target
-@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "phi3", "olmo2"])
 def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
     counts = []
     with compiling(target) as kernels:
         for length in (37, 2, 64):
-            sizes = {"hidden": 1152, "size": 128, "rank": 8, "length": length}
-            x, (cos, sin, _), parameters, settings = test_decoder_layer.layer(
-                BF16, **test_decoder_layer.KINDS[kind] | sizes
-            )
-            ranges = Layout((2, length), x.device, None, 0).mask(9)[:, 0]
-            settings = settings._replace(adapters=(Adapter(1.0, 0.1),) * 7)
-            calls.both_passes(decoder_layer, x, Call(Positions(cos, sin, ranges), parameters, settings, BF16, False))
+            sizes = {"hidden": 1152, "size": 128, "rank": 8, "dropout": 0.1, "length": length}
+            x, call = layers.layer(BF16, **layers.KINDS[kind] | sizes | ({"rotary": 96} if kind == "phi3" else {}))
+            call.positions = call.positions._replace(ranges=Batch((2, length), x.device, None, 0).mask(9)[:, 0])
+            calls.both_passes(layers.output, x, call)
             counts.append(len(kernels))
     assert len(set(counts)) == 1
     for kernel in kernels if target == "sm_90" else ():

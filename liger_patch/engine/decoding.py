@@ -29,7 +29,7 @@ class ForeignCache(NamedTuple):
 
 
 class Decoding:
-    """Runs layers one after another. Each one's last launch also normalises its output for the next, which saves one."""
+    """Runs layers one after another. Each one's last launch also normalises its output for the next."""
 
     def __init__(self) -> None:
         self.ahead: Any = None  # the last output, its version, the norm that was applied to it, and the result

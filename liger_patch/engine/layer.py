@@ -43,7 +43,7 @@ class Step(NamedTuple):
     def add(self, run: Run, total: Tensor, x: Tensor, update: Tensor, following: Following) -> Tensor | None:
         """Write the step's result into `total`. Returns what the `following` norm makes of that."""
         norm, weight = following or (self.post, None)
-        post = (run.tensors[self.post.weight], self.post.eps) if self.post else (None, 0.0)
+        post: tuple[Any, float] = (run.tensors[self.post.weight], self.post.eps) if self.post else (None, 0.0)
         normed = torch.empty_like(update) if following else None
         kernels.residual.add(total, x, update, self.scale, *post, normed, weight, norm.settings if norm else NO_NORM)
         return normed

@@ -26,7 +26,9 @@ class Positions(NamedTuple):
 class State(Protocol):
     """What a layer remembers of earlier tokens while it decodes."""
 
-    slots: tuple[Tensor, ...]  # a buffer and each row's count, if the rotary kernel is to store k and v itself
+    @property
+    def slots(self) -> tuple[Tensor, ...]:
+        """A buffer and each row's count, if the rotary kernel is to store k and v itself."""
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """From the new keys and values `[B,H,S,D]` to all that can be seen, and each row's count if they differ."""

@@ -6,8 +6,8 @@ The torch backend never takes the fused layer, and the interpreter needs seconds
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from liger_patch import kernels, reference
-from liger_patch.ops._glu import ACTIVATIONS
+from liger_patch import kernels, reference, registry
+from liger_patch.ops.internal import ACTIVATIONS, KERNEL_DTYPES
 
 
 def pulled_back(function, inputs, upstream):
@@ -30,11 +30,11 @@ def norm_backward(dx, dy, x, weight, train_weight, norm, addend=None, y=None):
     return dweight if train_weight else None
 
 
-def add(total, x, update, update_gain, update_eps, normed, gain, norm):
-    update = update if update_gain is None else reference.rms_norm(update, update_gain, update_eps, *norm[1:])
-    total.copy_((x + update).view(total.shape))
+def add(total, x, update, scale, update_weight, update_eps, normed, weight, norm):
+    update = update if update_weight is None else reference.rms_norm(update, update_weight, update_eps, *norm[1:])
+    total.copy_((x + scale * update).view(total.shape))
     if normed is not None:
-        norm_forward(normed, total, gain, norm)
+        norm_forward(normed, total, weight, norm)
 
 
 def glu(gate_up, activation):
@@ -49,17 +49,19 @@ def glu_backward(dgate_up, dy, gate_up, activation, rebuild):
         dy.copy_(product)
 
 
-def turned(qkv, q_gain, k_gain, cos, sin, norm, heads, kv_heads):
-    size = cos.shape[-1]
-    q, k, _ = qkv.view(len(qkv), -1, size).split([heads, kv_heads, kv_heads], 1)
-    q, k = (x if gain is None else reference.rms_norm(x, gain, *norm) for x, gain in ((q, q_gain), (k, k_gain)))
-    x = torch.cat([q, k], 1).view(-1, cos.numel() // size, heads + kv_heads, size)
-    other = torch.cat([-x[..., size // 2 :], x[..., : size // 2]], 3)
-    return (x * cos.view(-1, 1, size) + other * sin.view(-1, 1, size)).view(len(qkv), -1)
+def turned(qkv, q_weight, k_weight, cos, sin, norm, shape):
+    heads, kv_heads, size, rotary = shape
+    q, k = qkv.view(len(qkv), -1, size)[:, : heads + kv_heads].split([heads, kv_heads], 1)
+    q, k = (x if w is None else reference.rms_norm(x, w, *norm) for x, w in ((q, q_weight), (k, k_weight)))
+    x, rest = torch.cat([q, k], 1).unflatten(0, (-1, cos.shape[:-1].numel())).split([rotary, size - rotary], 3)
+    if rotary:
+        other = torch.cat([-x[..., rotary // 2 :], x[..., : rotary // 2]], 3)
+        x = x * cos.view(-1, 1, rotary) + other * sin.view(-1, 1, rotary)
+    return torch.cat([x, rest], 3).view(len(qkv), -1)
 
 
-def rope_forward(out, qkv, cos, sin, gains, norm, heads, kv_heads, cache=None, counts=None):
-    qk = turned(qkv, *gains or (None, None), cos, sin, norm, heads, kv_heads)
+def rope_forward(out, qkv, cos, sin, weights, norm, shape, cache=None, counts=None):
+    (heads, kv_heads, *_), qk = shape, turned(qkv, *weights or (None, None), cos, sin, norm, shape)
     out[:, : qk.shape[1]] = qk
     if cache is not None:
         _, batch, _, slots, size = cache.shape
@@ -70,12 +72,11 @@ def rope_forward(out, qkv, cos, sin, gains, norm, heads, kv_heads, cache=None, c
         cache.copy_(taken.where(back < new.shape[3], cache))
 
 
-def rope_backward(dqkv, qkv, cos, sin, gains, norm, heads, kv_heads, train_gains):
-    dqk = dqkv[:, : (heads + kv_heads) * cos.shape[-1]]
-    inputs = (qkv, *(gains or (None, None)))
-    _, found, *dgains = pulled_back(lambda *x: turned(*x, cos, sin, norm, heads, kv_heads), inputs, dqk)
+def rope_backward(dqkv, qkv, cos, sin, weights, norm, shape, train_weights):
+    dqk, inputs = dqkv[:, : (shape[0] + shape[1]) * shape[2]], (qkv, *(weights or (None, None)))
+    _, found, *dweights = pulled_back(lambda *x: turned(*x, cos, sin, norm, shape), inputs, dqk)
     dqk.copy_(found[:, : dqk.shape[1]])
-    return dgains
+    return dweights
 
 
 def attend(q, k, v, sinks, ranges, key_mask, scale, causal, window, softcap):
@@ -110,6 +111,18 @@ KERNELS = {
     kernels.attention: {"forward": attend, "backward_into": attend_backward, "attend_one": attend_one},
     kernels.few_rows: {"suits": lambda *_: False},
 }
+
+
+def install(monkeypatch):
+    """The fused layer then runs wherever it would on a GPU."""
+
+    def all_on_triton(ops, device, dtype):
+        return "attention" in ops and dtype in KERNEL_DTYPES and not registry.wants_references()
+
+    monkeypatch.setattr(registry, "all_on_triton", all_on_triton)
+    for module, functions in KERNELS.items():
+        for name, function in functions.items():
+            monkeypatch.setattr(module, name, on_memory_alone(function))
 
 
 def pinned(x):

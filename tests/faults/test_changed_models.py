@@ -318,7 +318,7 @@ def test_a_forward_that_is_replaced_on_its_class(owner):
 @pytest.mark.parametrize(("owner", "name"), [(llama, "rotate_half"), (loss_utils, "fixed_cross_entropy")])
 def test_patching_again_sees_a_replaced_helper(owner, name, monkeypatch):
     stock, model, before = stock_model(), patched_model(), untouched("llama")
-    monkeypatch.setattr("liger_patch.hf.verification._verdicts", {})
+    monkeypatch.setattr("liger_patch.hf.install.verification._verdicts", {})
     patch(model)
     monkeypatch.setattr(owner, name, times(0.5, getattr(owner, name)))
     assert_differ(expected := step(stock), before)

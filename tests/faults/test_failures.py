@@ -13,12 +13,12 @@ from transformers.models.llama import modeling_llama
 
 import liger_patch
 from liger_patch import apply_liger_kernel_to_llama, patch, report, unpatch
-from liger_patch.hf import attachment
+from liger_patch.hf.install import swap
 from tests.hf.models import assert_as_stock, assert_same, batch, padded, results, tiny, with_lora
 from tests.hf.test_generation import generate, prompts
 from tests.support import DEVICE, ON_GPU
 
-FOLDERS = tuple(str(pathlib.Path(liger_patch.__file__).with_name(name)) for name in ("hf", "ops"))
+FOLDERS = tuple(str(pathlib.Path(liger_patch.__file__).with_name(name)) for name in ("hf", "engine", "ops"))
 
 
 @contextlib.contextmanager
@@ -68,14 +68,14 @@ def state(model):
 def test_a_change_that_fails_at_any_module_leaves_the_model_as_it_was(start, change, monkeypatch):
     model = tiny() if (start, change) == ("stock", patch) else patch(tiny(), rope=start == "stock")
     change(copy.deepcopy(model))
-    before, set_class, failures = state(model), attachment._set_class, 0
+    before, set_class, failures = state(model), swap._set_class, 0
 
     def failing(module, cls):
         if next(countdown, None) is None:
             raise KeyboardInterrupt
         set_class(module, cls)
 
-    monkeypatch.setattr(attachment, "_set_class", failing)
+    monkeypatch.setattr(swap, "_set_class", failing)
     while True:
         countdown = iter(range(failures))
         with contextlib.suppress(KeyboardInterrupt):

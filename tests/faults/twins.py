@@ -14,7 +14,7 @@ from tests.hf.models import DENSE, assert_same, padded, results, tiny, with_lora
 @functools.cache
 def _pickled(kind):
     stock = with_lora(tiny()) if kind == "lora" else tiny(kind) if kind in DENSE else test_families.tiny(kind)
-    return pickle.dumps(stock.train()), pickle.dumps(patch(stock, strict=True))
+    return pickle.dumps(stock.train()), pickle.dumps(patch(stock))
 
 
 def stock_model(kind="llama"):

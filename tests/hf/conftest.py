@@ -1,32 +1,36 @@
 import pytest
 import torch
 
-from liger_patch.ops import _capture
-from liger_patch.ops import _layer_passes as passes
+from liger_patch.engine import capture
+from liger_patch.engine.call import LayerCall
 from tests.support import ON_GPU
 
 
 @pytest.fixture
 def fused(monkeypatch):
     """The tokens of each fused layer that has run. Graphs are off, since their replays would not show."""
-    tokens, forward = [], passes.forward
-    monkeypatch.setattr(passes, "forward", lambda x, *rest: (tokens.append(len(x)), forward(x, *rest))[1])
-    monkeypatch.setattr(_capture, "available", lambda device: False)
+    tokens, forward = [], LayerCall.forward
+    monkeypatch.setattr(LayerCall, "forward", lambda *args: (tokens.append(len(args[1])), forward(*args))[1])
+    monkeypatch.setattr(capture, "available", lambda device: False)
     return tokens
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The name of each graph that has been replayed."""
-    names, capture = [], _capture.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
+    """ "step" for each replayed token, and "forward" or "backward" for each pass whose first graph was replayed."""
+    names, record = [], capture.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
+    previous = [None]
 
     def counted(function, pool):
-        name, replay = getattr(function, "__name__", "step"), capture(function, pool)
-        return lambda: (names.append(name), replay())
+        name, replay = getattr(function, "__name__", "step"), record(function, pool)
+        # The graphs of a pass are captured in the order in which they run.
+        first = name != previous[0] if name == "backward" else name == "step" or function.__self__.index == 0
+        previous[0] = name
+        return lambda: (first and names.append(name), replay())
 
-    monkeypatch.setattr(_capture, "capture", counted)
+    monkeypatch.setattr(capture, "capture", counted)
     if not ON_GPU:
-        monkeypatch.setattr(_capture, "available", lambda device: True)
-        monkeypatch.setattr(_capture, "new_pool", lambda: None)
-        monkeypatch.setattr(_capture, "bucket", lambda tokens, least_step=0: -(-tokens // 16) * 16)
+        monkeypatch.setattr(capture, "available", lambda device: True)
+        monkeypatch.setattr(capture, "new_pool", lambda: None)
+        monkeypatch.setattr(capture, "bucket", lambda tokens, least_step=0: -(-tokens // 16) * 16)
     return names

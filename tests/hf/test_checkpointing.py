@@ -7,17 +7,18 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from liger_patch import patch, unpatch
-from liger_patch.ops._projection import Projection
+from liger_patch.engine.linear import Group
 from tests.hf.models import assert_as_stock, batch, padded, tiny, with_lora
 
+ALL = ["q_proj", "o_proj", "gate_proj", "down_proj"]
 each_mode = pytest.mark.parametrize("reentrant", [True, False])
 
 
 @pytest.fixture
 def products(monkeypatch):
-    """The first linear of each group that has run forward: 0, 3, 4, and 6 for the layer's last."""
-    firsts, forward = [], Projection.forward
-    monkeypatch.setattr(Projection, "forward", lambda self, *a: (firsts.append(self.linears[0]), forward(self, *a))[1])
+    """The first linear of each group that has run forward."""
+    firsts, forward = [], Group.forward
+    monkeypatch.setattr(Group, "forward", lambda g, *a: (firsts.append(g.names[0].split(".")[1]), forward(g, *a))[1])
     return firsts
 
 
@@ -30,7 +31,7 @@ def test_the_last_product_is_replayed_only_for_a_norm_after_it(family, adapted, 
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     products.clear()
     assert_as_stock(stock, padded(), patched)
-    assert products == [0, 3, 4, 6] * 2 + ([0, 3, 4, 6] if family == "gemma3_text" else [0, 3, 4]) * 2
+    assert products == ALL * 2 + (ALL if family == "gemma3_text" else ALL[:-1]) * 2
 
 
 @each_mode
@@ -58,7 +59,7 @@ def test_another_checkpoint_is_left_to_run_and_stops_early_too(kind, products):
         contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
         model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     assert_as_stock(with_lora(tiny()), patched=model)
-    assert products == [0, 3, 4, 6] * 2 + [0, 3, 4] * 2
+    assert products == ALL * 2 + ALL[:-1] * 2
 
 
 @each_mode

@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 import liger_patch
 from convergence import models
 from liger_patch import AutoLigerModel, patch, report, unpatch
-from liger_patch.hf import experts, verification
-from liger_patch.hf.attachment import is_attached
+from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.families import FAMILIES, decoder_of
+from liger_patch.hf.install import verification
+from liger_patch.hf.modules import experts
 from tests.hf.models import (
     DENSE,
     assert_as_accurate_as_stock,
@@ -65,7 +66,7 @@ def tolerance_for(family):
 
 def kernels_of(family):
     row, names = FAMILIES[family], {"rms_norm_backward", "attention_dkv", "cross_entropy_forward", "scale_and_cast"}
-    names |= {"rope_rotate"} if row.layer else {"head_rope_backward", "residual_add"}
+    names |= {"rope_rotate"} if isinstance(row.steps, str) else {"head_rope_backward", "residual_add"}
     names |= {"clamped_glu"} if family == "gpt_oss" else {"glu_backward"}
     if row.cls("TopKRouter") and family != "gemma4":
         names |= {"softmax_backward", "experts_mix", "experts_mix_backward"}

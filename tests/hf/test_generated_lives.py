@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import liger_patch
 from liger_patch import AutoLigerModel, patch, unpatch
-from liger_patch.hf.attachment import is_attached
+from liger_patch.hf.compat.classes import is_attached
 from tests.hf import test_generated_models as generated
 from tests.hf.models import DENSE, VOCABULARY, padded, with_lora
 from tests.hf.test_generated_models import Batch, assert_matches, describe, mostly, outcome

@@ -10,11 +10,9 @@ import torch
 from hypothesis import strategies as st
 
 from liger_patch import patch, registry
-from liger_patch.hf import generation
-from liger_patch.hf.layout import Layout
-from liger_patch.ops import _decoder_layer
-from liger_patch.ops import _layer_passes as passes
-from liger_patch.reference import layer as reference
+from liger_patch.engine import batch as engine_batch
+from liger_patch.engine.call import LayerCall
+from tests.faults import stand_ins
 from tests.hf.models import DENSE, VOCABULARY, gradients, tiny, with_lora
 from tests.support import DEVICE, ON_GPU, tensor
 
@@ -171,32 +169,15 @@ def count_paths(monkeypatch):
     def counted(name, function):
         return lambda *args: (counts.update([name] * (not registry.wants_references())), function(*args))[1]
 
-    monkeypatch.setattr(passes, "forward", counted("fused", passes.forward))
-    monkeypatch.setattr(Layout, "drop_padding", counted("padding-free", Layout.drop_padding))
+    monkeypatch.setattr(LayerCall, "forward", counted("fused", LayerCall.forward))
+    monkeypatch.setattr(engine_batch.Batch, "drop_padding", counted("padding-free", engine_batch.Batch.drop_padding))
     return counts
 
 
 def spare_the_interpreter(monkeypatch):
-    """Without a GPU, the fused layer's two passes run on their reference, and all around them stays as it is."""
-
-    def layer(x, batch, call, parameters):
-        return reference.decoder_layer(x.view(batch, -1, x.shape[1]), call.positions, parameters, call.settings)
-
-    def forward(x, batch, call):
-        return [x], lambda out: out.copy_(layer(x, batch, call, call.parameters).view_as(out))
-
-    @torch.enable_grad()
-    def backward(dout, saved, batch, call, needs_input, needs):
-        x, *parameters = (None if x is None else x.detach().requires_grad_() for x in (saved[0], *call.parameters))
-        layer(x, batch, call, parameters).view_as(dout).backward(dout)
-        return x.grad, [each.grad if needed else None for each, needed in zip(parameters, needs, strict=True)]
-
     if not ON_GPU:
         monkeypatch.setenv("LIGER_PATCH_BACKEND", "torch")
-        monkeypatch.setattr(passes, "forward", forward)
-        monkeypatch.setattr(passes, "backward", backward)
-        for module in (_decoder_layer, generation):
-            monkeypatch.setattr(module, "on_kernels", lambda device, dtype: not registry.wants_references())
+        stand_ins.install(monkeypatch)
 
 
 @dataclasses.dataclass

@@ -14,7 +14,8 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from liger_patch import AutoLigerModel, patch, report, unpatch
-from liger_patch.hf import kept, stepper
+from liger_patch.hf.generate import decode_runner
+from liger_patch.hf.plan.state import state_of
 from liger_patch.testing.accuracy import assert_accurate
 from tests.hf.models import assert_same, batch, each_family, padded, tiny, with_lora
 from tests.support import BF16, DEVICE, FP16, ON_GPU
@@ -108,19 +109,19 @@ def test_embeddings_positions_and_a_prompt_of_one_token(replays):
 
 
 def test_the_cache_grows_and_a_sliding_layer_keeps_its_window_alone(replays, monkeypatch):
-    monkeypatch.setattr(stepper, "FIRST_NEW_TOKENS", 1)
-    monkeypatch.setattr(stepper, "_capacity", lambda tokens: tokens)
+    monkeypatch.setattr(decode_runner, "FIRST_NEW_TOKENS", 1)
+    monkeypatch.setattr(decode_runner, "_capacity", lambda tokens: tokens)
     model = patch(tiny("gemma2"))
     assert_generates_as_stock(tiny("gemma2"), model, prompts((2, 1), 2), max_new_tokens=8)
-    assert [layer.shape[3] for layer in kept.steppers[model.model]["idle"].cache.layers] == [5, 9]
+    assert [layer.shape[3] for layer in state_of(model.model).runners[0].cache.layers] == [5, 9]
 
 
 def test_graphs_are_reused_and_bounded(replays, monkeypatch):
-    monkeypatch.setattr(stepper, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(decode_runner, "MOST_GRAPHS", 2)
     stock, model, seen = tiny(num_hidden_layers=1), patch(tiny(num_hidden_layers=1)), []
     for lengths in ((8, 3, 5), (4, 6, 2), (8, 3), (7, 7, 7), (5,), (1, 2)):
         assert_generates_as_stock(stock, model, prompts(lengths, max(lengths)), max_new_tokens=2)
-        graphs = kept.steppers[model.model]["idle"].graphs
+        graphs = state_of(model.model).runners[0].graphs
         seen.append([*graphs.values()][-1])
     assert [seen.index(each) for each in seen] == [0, 0, 2, 0, 4, 5] and len(graphs) == 2
 
@@ -151,7 +152,7 @@ def test_weights_adapters_and_dtypes_change_between_calls(replays):
 def test_the_memory_is_given_back(end):
     models = [patch(tiny(num_hidden_layers=1).eval())]
     generate(models[0], max_new_tokens=2)
-    alive = weakref.ref(kept.steppers[models[0].model]["idle"].cache)
+    alive = weakref.ref(state_of(models[0].model).runners[0].cache)
     ends = {"train": models[0].train, "a pass with gradients": lambda: models[0](**batch()), "del": models.clear}
     ends["to"] = lambda: models[0].to("meta")
     ends.pop(end, lambda: unpatch(models[0]))()

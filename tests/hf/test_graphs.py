@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from liger_patch import patch, unpatch
-from liger_patch.hf import kept
-from liger_patch.ops import _capture
-from liger_patch.ops import _layer_graphs as graphs
+from liger_patch.engine import capture, graphs
+from liger_patch.hf.plan.state import state_of
 from tests.hf.models import assert_as_stock, assert_same, batch, each_family, gradients, padded, tiny, with_lora
 
 
@@ -24,7 +23,7 @@ def warmed(stock, **options):
 
 
 def held(model):
-    return kept.replayers[model.get_decoder()].graphs
+    return state_of(model.get_decoder()).graphs.captured
 
 
 @each_family
@@ -144,7 +143,7 @@ def test_the_memory_is_given_back(end, replays, monkeypatch):
 def test_no_memory_for_a_capture_costs_only_speed(replays, monkeypatch, caplog):
     stock = tiny()
     model = warmed(stock)
-    monkeypatch.setattr(_capture, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(capture, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_as_stock(stock, patched=model)
     assert "capture raised OutOfMemoryError" in caplog.text and held(model) is None
 
@@ -156,8 +155,8 @@ def test_cublas_takes_no_workspace_from_a_pool_that_may_be_freed(where):
     x, out = (torch.randn(64, 64, device="cuda") for _ in range(2))
 
     def bytes_held():
-        pool = _capture.new_pool()
-        replay = _capture.capture(lambda: (torch.mm(x, x, out=out), torch.addmm(x[0], x, x, out=out)), pool)
+        pool = capture.new_pool()
+        replay = capture.capture(lambda: (torch.mm(x, x, out=out), torch.addmm(x[0], x, x, out=out)), pool)
         replay()
         torch.testing.assert_close(out, x[0] + x @ x)
         return sum(each["allocated_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool)
@@ -181,6 +180,6 @@ def test_switched_off(replays):
 
 
 def test_few_sizes_serve_all_lengths():
-    sizes = {tokens: _capture.bucket(tokens) for tokens in range(1, 8193)}
+    sizes = {tokens: capture.bucket(tokens) for tokens in range(1, 8193)}
     assert len(set(sizes.values())) == 20
     assert all(tokens <= size < max(tokens + 128, 1.25 * tokens) for tokens, size in sizes.items())

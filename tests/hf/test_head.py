@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainingArguments
 
 from liger_patch import patch, report, unpatch
-from liger_patch.hf import lazy_logits
+from liger_patch.hf.modules import lazy_logits
 from tests.hf.models import VOCABULARY, assert_as_stock, assert_same, batch, results, tiny
 from tests.support import DEVICE, ON_GPU
 

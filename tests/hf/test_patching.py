@@ -16,8 +16,8 @@ from transformers.models.llama import modeling_llama
 
 import liger_patch
 from liger_patch import AutoLigerModel, apply_liger_kernel_to_llama, patch, report, unpatch
-from liger_patch.hf import attention, decoder_layer, head, masks, verification
-from liger_patch.hf.attachment import attach, is_attached
+from liger_patch.hf.compat.classes import is_attached
+from liger_patch.hf.install import verification
 from tests.hf.models import assert_as_stock, batch, config_for, each_family, results, tiny
 from tests.support import BF16, DEVICE, ON_GPU
 
@@ -69,16 +69,6 @@ def test_a_copy_is_patched_and_independent(duplicate):
         parameter.data.zero_()
     assert is_patched(twin.eval().train().to(torch.float64).float())
     assert_as_stock(tiny("gemma2"), patched=twin)
-
-
-def test_a_model_with_the_recipes_that_0_1_0_pickled():
-    model = tiny()
-    attach(model, (head.causal_lm_members,))
-    attach(model.model, (masks.decoder_members,))
-    for layer in model.model.layers:
-        attach(layer, (decoder_layer.layer_members,))
-        attach(layer.self_attn, (attention.attention_members, True, True, "softmax"))
-    assert_as_stock(tiny(), batch("packed"), pickle.loads(pickle.dumps(model)))
 
 
 def test_checkpoints_are_the_stock_files(tmp_path):

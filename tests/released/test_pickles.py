@@ -1,15 +1,18 @@
 """Patched models that an earlier release pickled open whole, compute the same, and stay patched."""
 
 import copy
+import importlib
+import io
 import lzma
 import pickle
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
-from liger_patch import apply_liger_kernel_to_mistral, report, unpatch
-from tests.hf.models import assert_as_stock
+from liger_patch import apply_liger_kernel_to_mistral, patch, report, unpatch
+from tests.hf.models import assert_as_stock, batch, tiny
 from tests.released.make_pickles import MODELS, inputs
 from tests.support import DEVICE
 
@@ -55,3 +58,32 @@ def test_one_from_the_process_wide_form_ends_with_it(process_wide):
     assert not report(model)["rope"].modules
     unpatch()
     assert report(model)["loss"].notes == ("the model is not patched",)
+
+
+def test_the_shorter_recipes_of_0_1_0():
+    def old(path):
+        module, name = path.split(".")
+        return getattr(importlib.import_module(f"liger_patch.hf.{module}"), name)
+
+    model = tiny()
+    recipes = {model: ("head.causal_lm_members",), model.model: ("masks.decoder_members",)}
+    for layer in model.model.layers:
+        recipes[layer] = ("decoder_layer.layer_members",)
+        recipes[layer.self_attn] = ("attention.attention_members", True, True, "softmax")
+    for module, (members, *settings) in recipes.items():
+        module.__class__ = type(old("attachment._blank")(type(module), (old(members), *settings)))
+    assert_as_stock(tiny(), batch("packed"), pickle.loads(pickle.dumps(model)))
+
+
+def test_a_new_pickle_names_no_module_of_ours_that_may_move():
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    model, modules = patch(tiny().train()), set()
+    model(**batch()).loss.backward()
+    with torch.no_grad():
+        model.generate(batch()["input_ids"][:1, :2], max_new_tokens=2)
+    Recorder(io.BytesIO(pickle.dumps(model))).load()
+    assert {name for name in modules if name.startswith("liger_patch")} == {"liger_patch.hf.pickles"}

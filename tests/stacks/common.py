@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
 from liger_patch import log
-from liger_patch.hf import lazy_logits
+from liger_patch.engine.call import LayerCall
+from liger_patch.hf.modules import lazy_logits
 from liger_patch.kernels import launcher
-from liger_patch.ops import _layer_passes, _linear_cross_entropy
+from liger_patch.ops import _linear_cross_entropy
 from tests.hf.models import padded, tiny
 from tests.support import ON_GPU
 
@@ -44,7 +45,7 @@ def watch():
         patcher.setattr(owner, name, lambda *args, **kwargs: (note(*args), function(*args, **kwargs))[1])
 
     with pytest.MonkeyPatch.context() as patcher:
-        spy(_layer_passes, "forward", lambda x, *_: seen.layers.append(len(x)))
+        spy(LayerCall, "forward", lambda call, x, *_: seen.layers.append(len(x)))
         spy(_linear_cross_entropy, "sweep", lambda *_: setattr(seen, "losses", seen.losses + 1))
         spy(lazy_logits, "_dense", lambda *_: setattr(seen, "logits", seen.logits + 1))
         spy(launcher, "_run", lambda kernel, *_: seen.kernels.add(kernel.__name__))

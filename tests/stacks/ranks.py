@@ -23,7 +23,7 @@ from transformers.distributed import DistributedConfig
 
 from examples import distributed
 from liger_patch import AutoLigerModel, patch, report
-from liger_patch.ops import _capture, _layer_graphs
+from liger_patch.engine import capture, graphs
 from tests.hf.models import with_lora
 from tests.stacks import example
 from tests.stacks.common import (
@@ -170,8 +170,8 @@ def fsdp_as_one_unit():
         return train(model, sgd(model))
 
     with pytest.MonkeyPatch.context() as patcher:
-        patcher.setattr(_capture, "available", lambda device: True)
-        patcher.setattr(_layer_graphs.Replayer, "run", None)
+        patcher.setattr(capture, "available", lambda device: True)
+        patcher.setattr(graphs.ForwardPass, "run_layer", None)
         compare(run, small)
 
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from liger_patch import patch, report
-from liger_patch.hf import token_loop
+from liger_patch.hf.generate import token_loop
 from tests.hf.models import VOCABULARY, with_lora
 from tests.stacks.common import assert_same_run, settings, small, trained, watch
 

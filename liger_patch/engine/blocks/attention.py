@@ -76,14 +76,9 @@ class Attention(NamedTuple):
         if pending:
             pending(heads)
         widths, dqkv = self.widths(run), torch.empty_like(qkv)
-        outputs = [self._split_heads(run, each, 0, widths[0]) for each in (dheads, heads)]
-        kernels.attention.backward_into(
-            *self._heads(run, widths, dqkv, dqkv),
-            *outputs,
-            lse,
-            *self._heads(run, widths, qk, qkv),
-            *self._masking(run),
-        )
+        (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv), self._heads(run, widths, qk, qkv)
+        dout, out = (self._split_heads(run, each, 0, widths[0]) for each in (dheads, heads))
+        kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *self._masking(run))
         for place, name in enumerate(KEYS_AND_VALUES, 1):
             if name in run.output_gradients:
                 columns(dqkv, widths)[place].add_(run.output_gradients[name])

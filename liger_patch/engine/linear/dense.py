@@ -65,7 +65,7 @@ def matrix_gradient(run: Run, name: str, dy: Tensor, x: Tensor, scale: float = 1
 
 
 def stacked_gradients(run: Run, names: Sequence[str], dy: Tensor, x: Tensor) -> bool:
-    """Matrices that multiply the same `x` get their gradients from one product. False unless all of them train alike."""
+    """Matrices that multiply the same `x` get their gradients from one product. False unless they all train alike."""
     matrices = [run.tensors[name] for name in names if name in run.needs]
     if len(matrices) < max(len(names), 2) or any(each.dtype != matrices[0].dtype for each in matrices):
         return False
@@ -75,7 +75,7 @@ def stacked_gradients(run: Run, names: Sequence[str], dy: Tensor, x: Tensor) -> 
 
 
 def joined(run: Run, names: Sequence[str], tokens: int) -> Tensor | None:
-    """The weights as one matrix, if that pays. It saves passes over the activations and costs a copy, as a cast does."""
+    """The weights as one matrix, if that pays. It saves passes over the activations, and costs a copy or a cast."""
     weights = [run.tensors[name] for name in names]
     if len(weights) < 2:
         return None

@@ -131,10 +131,9 @@ class _Describer:
         """Adapters are fused with their layer or not at all."""
         counts = [sum(plan.adapters.values()) for plan in (self.call, self.now)]
         fused = min(counts) if layer.implementation == "triton" else 0
-        notes = [f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"] * (
-            adapted > fused
-        )
-        return Entry(self.title, "lora", fused, *(("decoder layer", "triton") if fused else (None, None)), tuple(notes))
+        rest = f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"
+        op, implementation = ("decoder layer", "triton") if fused else (None, None)
+        return Entry(self.title, "lora", fused, op, implementation, (rest,) * (adapted > fused))
 
     def generate(self) -> Entry:
         found = generate.of_model(self.model)

@@ -101,8 +101,8 @@ def is_under_a_mode() -> bool:
 
 
 def can_go_around(module: nn.Module) -> bool:
-    """Whether it is unhooked but for `device_map`'s hook on a module that stays on its device, which moves its input."""
-    hook = vars(module).get("_hf_hook")
+    """Whether it is unhooked, but for the hook by which `device_map` moves the input of a resident module."""
+    hook: Any = vars(module).get("_hf_hook")
     resident = type(hook) is AlignDevicesHook and not (hook.offload or hook.io_same_device)
     return is_unhooked(module) or (resident and reaches_class_forward(module) and not is_hooked(module))
 

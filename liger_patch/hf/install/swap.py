@@ -7,7 +7,7 @@ deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can b
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,7 @@ from liger_patch.hf.modules import attention, decoder, delta, experts, head, lay
 from liger_patch.log import warn_once
 
 # A role -> a function from the stock class and some settings to the subclass's members.
-MEMBERS: dict[str, Callable[..., dict[str, Any]]] = {
+MEMBERS: dict[str, Any] = {
     "head": lambda stock, *settings: head.members(stock, *settings) | sample.members(stock),
     "decoder": decoder.members,
     "layer": layer.members,

@@ -1,4 +1,4 @@
-"""A decoder call on whole sequences, without a cache. Its masks are made on the host, and its padding can be dropped."""
+"""A decoder call on whole sequences, without a cache. The host makes its masks, and can drop its padding."""
 
 import functools
 from typing import Any
@@ -70,7 +70,7 @@ def _batch(decoder: Any, x: Tensor, inputs: HostInputs, as_if_cached: bool) -> B
 
 def _needed_padding(decoder: Any, batch: Batch, call: Call, inputs: HostInputs) -> Any:
     """The padded positions without which the loss would not be stock's."""
-    real, labelled = batch.real, call.inputs and call.inputs.labelled()
+    real, labelled = batch.real, call.inputs.labelled() if call.inputs else None
     if labelled is None or labelled.shape != real.shape:  # the last pad before a text predicts its first token
         labelled = np.pad(real[:, 1:], ((0, 0), (0, 1)))
     needed = ~real & labelled

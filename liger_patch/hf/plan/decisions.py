@@ -44,7 +44,7 @@ CONSEQUENCES = {
 
 
 class Plan:
-    """For each part of one call: fast, or the fallback. It holds no module and no activation, as it outlives the call."""
+    """For each part of one call: fast, or the fallback. It outlives the call, so it holds no module."""
 
     def __init__(self, strict: bool = False, silent: bool = False) -> None:
         self.strict, self.silent = strict, silent

@@ -114,7 +114,7 @@ def of_prompts(model: Any, real: Any, positions: torch.Tensor, most_new: int) ->
     spans = [(_restart_length(model), positions.shape[1], positions.shape[1])]
     if has_long_rope(decoder := model.base_model):
         limit = decoder.rotary_emb.config.rope_parameters["original_max_position_embeddings"]
-        spans.append((limit, *(int(x.max()) + 1 for x in (positions, positions[:, -1]))))
+        spans.append((limit, int(positions.max()) + 1, int(positions[:, -1].max()) + 1))
     for limit, prompt, last in spans:
         # The lengths that the prompt, the first step and the last step show to the model must be on one side.
         if limit and len({length > limit for length in (prompt, last + 1, last + most_new - 1)}) > 1:

@@ -31,7 +31,6 @@ _ACROSS_TOKENS = (
     nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.PReLU, nn.GroupNorm,
     nn.LocalResponseNorm, nn.Dropout1d, nn.Dropout2d,
 )  # fmt: skip
-_MOST_UNFUSED_TOKENS = 2048  # torch's attention forms a mask of tokens x tokens
 _ALWAYS = "padding_free='always' drops it, if nothing reads the outputs there"
 USED = logged("a loss has used the outputs at padded positions")
 
@@ -136,9 +135,10 @@ def of_gain(decoder: Any, x: Tensor, tokens: int) -> Fallback | None:
     on_kernel = registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
     if tokens == 0:
         return expected("the batch has no real token")
-    if (on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD) or tokens <= _MOST_UNFUSED_TOKENS:
+    if on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD:
         return None
-    return expected("torch's attention would be slower on one long row")
+    # torch's attention forms every score of the one long row, where it would have formed those of each row.
+    return None if tokens**2 <= len(x) * x.shape[1] ** 2 else expected("torch's attention would be slower on one row")
 
 
 def _is_watchable(decoder: Any, arguments: dict[str, Any]) -> bool:

@@ -24,7 +24,7 @@ class Record:
 
 
 class State:
-    """Kept on the decoder, as `_liger_state`. DataParallel's replicas share it, and a copy of the model starts afresh."""
+    """Kept on the decoder, as `_liger_state`. DataParallel's replicas share it, and a copy starts afresh."""
 
     def __init__(self, needs_padding: bool = False) -> None:
         self.needs_padding = needs_padding  # a loss has used the outputs at padded positions

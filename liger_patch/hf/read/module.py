@@ -12,7 +12,7 @@ from liger_patch.hf.compat.provenance import is_foreign
 
 
 class Reader:
-    """Collects where the tensors that a description names are kept. A reader raises `Unsupported` for what it cannot read."""
+    """Collects where the tensors that a description names are kept. What cannot be read raises `Unsupported`."""
 
     def __init__(self, fuses_lora: bool = True) -> None:
         self.fuses_lora = fuses_lora

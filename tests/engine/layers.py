@@ -1,0 +1,85 @@
+"""Layers of every shape, described by hand, at sizes that the tiny models do not reach."""
+
+from dataclasses import replace
+
+from liger_patch.engine.blocks import MLP, Attention
+from liger_patch.engine.call import LayerCall, reference, run_layer
+from liger_patch.engine.layer import Layer, Step
+from liger_patch.engine.linear import Dense, Group, LoRA
+from liger_patch.engine.norm import Norm
+from liger_patch.engine.run import Positions
+from liger_patch.testing.accuracy import assert_matches
+from tests.support import randn
+
+GEMMA = (1e-3, 1.0, False)
+KINDS = {
+    "llama": {"size": 64},
+    "qwen2 with adapters": {"size": 24, "bias": True, "rank": 3},
+    "qwen3": {"size": 128, "qk": "head"},
+    "gemma3": {"size": 80, "qk": "head", "post": True, "norm": GEMMA, "softcap": 3.0, "activation": "tanh"},
+    "phi3": {"size": 48, "joined": True, "rotary": 24, "rank": 2},
+    "granite": {"size": 32, "scale": 0.22},
+    "olmo2": {"size": 32, "qk": "all", "pre": False, "post": True, "norm": (1e-3, 0.0, False)},
+    "smollm3": {"size": 32, "rotary": 0},
+}
+
+
+def layer(
+    dtype, size, *, hidden=72, length=37, bias=False, joined=False, rank=0, dropout=0.0, qk=None, rotary=None,
+    softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0,
+):  # fmt: skip
+    """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once."""
+    tensors, (q, kv, wide) = {}, (4 * size, 2 * size, 2 * hidden)
+
+    def new(name, *shape, scale=None):
+        tensors[name] = randn(*shape, dtype=dtype, scale=scale or shape[-1] ** -0.5)
+        return name
+
+    def linear(name, rows, columns):
+        base = Dense(new(name, rows, columns), new(f"{name}.bias", rows) if bias else None)
+        if not rank:
+            return base
+        return LoRA(base, new(f"{name}.a", rank, columns), new(f"{name}.b", rows, rank), 0.5, dropout)
+
+    def group(columns, **rows):
+        rows = {"".join(rows): sum(rows.values())} if joined else rows
+        return Group(tuple(linear(name, count, columns) for name, count in rows.items()))
+
+    def normed(name, width=hidden, wanted=True):
+        return Norm(new(f"{name}_norm", width, scale=0.7), *norm) if wanted else None
+
+    norms = (normed("q", q if qk == "all" else size), normed("k", kv if qk == "all" else size)) if qk else ()
+    linears = group(hidden, q=q, k=kv, v=kv), group(q, o=hidden)
+    blocks = (
+        Attention("attention", *linears, size, size**-0.5, softcap, norms, qk == "all", rotates=rotary != 0),
+        MLP("mlp", group(hidden, gate=wide, up=wide), group(wide, down=hidden), activation),
+    )
+    steps = [
+        Step(normed(f"pre_{each.name}", wanted=pre), each, normed(f"post_{each.name}", wanted=post), scale)
+        for each in blocks
+    ]
+    angles = randn(1, length, rotary or size, grad=False)
+    positions = Positions(angles.cos().to(dtype), angles.sin().to(dtype), None)
+    return randn(2, length, hidden, dtype=dtype), LayerCall(Layer(tuple(steps)), tensors, positions, dtype)
+
+
+def output(x, call):
+    return run_layer(x, call)[0]
+
+
+def assert_matches_its_reference(x, call):
+    """In its output, its side outputs and every gradient."""
+    call.check(x)
+
+    def through(function):
+        def run(x, cos, sin, *tensors):
+            parameters = dict(zip(call.parameters, tensors, strict=False))
+            inputs = dict(zip(call.inputs, tensors[len(parameters) :], strict=True))
+            positions = Positions(cos, sin, call.positions.ranges)
+            out, side = function(x, replace(call, parameters=parameters, inputs=inputs, positions=positions))
+            return (out, *side.values()) if side else out
+
+        return run
+
+    tensors = (*call.parameters.values(), *call.inputs.values())
+    assert_matches(through(run_layer), through(reference), x, *call.positions[:2], *tensors)

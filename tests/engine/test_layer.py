@@ -1,0 +1,81 @@
+"""Every block, linear and shape of layer against its reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from liger_patch import kernels
+from liger_patch.engine.batch import Batch
+from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
+from liger_patch.engine.cache import KVCache, LayerShape
+from liger_patch.engine.call import reference
+from liger_patch.engine.decoding import Decoding
+from liger_patch.engine.run import Positions, Unsupported
+from tests.engine.layers import KINDS, assert_matches_its_reference, layer, output
+from tests.support import BF16, DEVICE, FP16, FP32, ON_GPU, each_dtype, tensor
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@each_dtype
+@each_kind
+def test_accuracy(kind, dtype, nan_in_fresh_memory, launched):
+    assert_matches_its_reference(*layer(dtype, **KINDS[kind]))
+    assert {"head_rope_forward", "head_rope_backward", "residual_add"} <= set(launched)
+
+
+@each_kind
+def test_recomputed_with_keys_and_values_as_outputs(kind, nan_in_fresh_memory):
+    x, call = layer(FP32, **KINDS[kind], length=11)
+    ranges = Batch((2, 11), x.device, None, None).mask(4)[:, 0]
+    positions = call.positions._replace(ranges=ranges)
+    assert_matches_its_reference(x, replace(call, positions=positions, recompute=True, outputs=KEYS_AND_VALUES))
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_gates_gradient_inside_the_product(dtype, recompute, nan_in_fresh_memory, launched, monkeypatch):
+    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it is written for Hopper")
+    monkeypatch.setattr(kernels.glu_product, "suits", lambda *_: True)
+    x, call = layer(dtype, **KINDS["llama"], hidden=128, length=75)
+    assert_matches_its_reference(x, replace(call, recompute=recompute))
+    assert "glu_product_backward" in launched and "glu_backward" not in launched
+
+
+@pytest.mark.parametrize(
+    ("kind", "trained"),
+    [("qwen3", "k_norm"), ("qwen3", "down"), ("olmo2", "q_norm"), ("gemma3", "pre_mlp_norm"), ("phi3", "gateup.b")],
+)
+def test_one_tensor_trains_alone(kind, trained):
+    x, call = layer(FP32, **KINDS[kind], length=5)
+    for name, each in (*call.parameters.items(), ("x", x)):
+        each.requires_grad_(name == trained)
+    outs = output(x, call), reference(x, call)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), call.parameters[trained]) for out in outs))
+
+
+@each_kind
+def test_decoding_gives_what_the_whole_sequence_does(kind):
+    x, call = layer(FP32, **KINDS[kind], length=6)
+    cache = KVCache([LayerShape(2, KINDS[kind]["size"], None)], FP32, x.device)
+    cache.arrange(2, 256)
+    with torch.no_grad():
+        expected = reference(x, call)[0]
+        for start, end in ((0, 4), (4, 5), (5, 6)):
+            positions = Positions(*(each[:, start:end].contiguous() for each in call.positions[:2]), None)
+            state = cache.state(0, tensor([end, end]), prompt=start == 0)
+            found = Decoding().run_layer(x[:, start:end], replace(call, positions=positions), state)
+            torch.testing.assert_close(found, expected[:, start:end], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("k", (48, 72)), ("down", (64, 144)), ("up", (100, 72)), ("q_norm", (64,)), ("pre_mlp_norm", (64,))],
+)
+def test_a_parameter_of_another_size_is_refused(name, shape):
+    x, call = layer(BF16, **KINDS["qwen3"])
+    call.parameters[name] = torch.zeros(shape, dtype=BF16, device=DEVICE)
+    with pytest.raises(Unsupported):
+        call.check(x)
