@@ -101,6 +101,13 @@ def all_on_triton(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype
     return _choices[key]
 
 
+def all_on_torch(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the machine has nothing for these ops but the plain torch that comes with the library."""
+    if wants_references() or _pinned or backend() != "auto":
+        return False
+    return all(chosen_name(op, device, dtype, ()) in ("torch", "torch_sdpa") for op in ops)
+
+
 def wants_references() -> bool:
     return getattr(_thread, "references_only", False)
 

@@ -8,11 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.without_kernels import peak_bytes
-from liger_patch import hardware, ops, patch, reference, registry
+from liger_patch import hardware, ops, patch, reference, registry, report
 from liger_patch.ops import _head_chunks as head
 from liger_patch.ops import _rms_norm
 from liger_patch.testing.accuracy import assert_matches
 from tests.hf.models import padded, tiny
+from tests.hf.test_generation import assert_generates_as_stock
 from tests.ops import test_attention, test_decode_attention
 from tests.support import BF16, DEVICE, FP32, each_dtype, randint, randn, tensor
 
@@ -43,7 +44,7 @@ class Work(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("lengths", [(128,) * 15 + (120,), (128,) + (50,) * 15, (128,) + (16,) * 15], ids=sum)
-def test_dropping_padding_never_adds_attention(lengths):
+def test_padding_is_dropped_only_where_that_saves_work(lengths):
     stock, inputs, pairs = tiny("llama", "sdpa"), padded(lengths, length=128), []
     for model in (patch(copy.deepcopy(stock)), stock):
         with Work() as work:
@@ -72,6 +73,27 @@ def test_decoding_does_not_repeat_the_cache(options):
     with Work() as work:
         ops.decode_attention(q, k, v, **options)
     assert work.largest <= k.numel()
+
+
+@pytest.mark.parametrize(("family", "ours"), [("llama", False), ("qwen3", False), ("gemma2", True)])
+def test_generation_runs_stocks_code_unless_that_would_drop_a_softcap(family, ours, monkeypatch):
+    model, calls, norm = patch(tiny(family, "sdpa")), [], ops.rms_norm
+    monkeypatch.setattr(ops, "rms_norm", lambda *args, **kwargs: (calls.append(1), norm(*args, **kwargs))[1])
+    assert_generates_as_stock(tiny(family), model)
+    assert bool(calls) == ours == bool(report(model)["attention"].modules)
+
+
+def test_and_sees_a_change_and_a_hook():
+    stock, model = tiny(), patch(tiny())
+    changes = [
+        lambda model: None,
+        lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.9),
+        lambda model: setattr(model.model.norm, "weight", torch.nn.Parameter(model.model.norm.weight + 1)),
+        lambda model: model.model.norm.register_forward_hook(lambda norm, _, y: y * (1 + (norm is model.model.norm))),
+    ]
+    for change in changes:
+        change(stock), change(model)
+        assert_generates_as_stock(stock, model)
 
 
 @each_dtype

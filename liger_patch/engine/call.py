@@ -16,10 +16,12 @@ from liger_patch.engine.layer import Following, Layer
 from liger_patch.engine.run import Positions, Run, State
 from liger_patch.ops.internal import first_order_only
 
+OPS = ("rms_norm", "rope", "attention", "swiglu", "geglu")
+
 
 def on_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the registry would give every op of a layer to our kernels, which the engine calls directly."""
-    return registry.all_on_triton(("rms_norm", "rope", "attention", "swiglu", "geglu"), device, dtype)
+    return registry.all_on_triton(OPS, device, dtype)
 
 
 def fingerprint(x: Tensor) -> tuple[Any, ...]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-_turn = threading.Lock()  # all captures share one stream, and none may see the allocator's cache emptied
+# All captures share one stream, and none may see the allocator's cache emptied. In torch 2.11 a random draw on the GPU
+# raises while any thread captures, so sampling takes its turn too.
+_turn = threading.Lock()
 
 
 def available(device: torch.device) -> bool:
@@ -55,6 +57,11 @@ def capture(function: Callable[[], None], pool: Any) -> Callable[[], None]:
         torch.clear_autocast_cache()
 
 
+def multinomial(probabilities: torch.Tensor, num_samples: int) -> torch.Tensor:
+    with _turn:
+        return torch.multinomial(probabilities, num_samples)
+
+
 def _captured(function: Callable[[], Any], stream: Any, pool: Any) -> Any:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
@@ -64,11 +71,23 @@ def _captured(function: Callable[[], Any], stream: Any, pool: Any) -> Any:
             function()
             graph.capture_end()
         except BaseException:
-            if torch.cuda.is_current_stream_capturing():  # or every later capture would fail
-                with contextlib.suppress(RuntimeError):
-                    graph.capture_end()
+            _abandon(graph, stream, pool)
             raise
     return graph
+
+
+def _abandon(graph: Any, stream: Any, pool: Any) -> None:
+    """After a failed capture, the stream, the allocator and the random generator each still count as capturing."""
+    with contextlib.suppress(RuntimeError):
+        if torch.cuda.is_current_stream_capturing():
+            graph.capture_end()
+    with contextlib.suppress(RuntimeError):
+        if pool is not None:
+            torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+    with contextlib.suppress(RuntimeError):
+        (other := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="relaxed")
+        torch.zeros(1, device=stream.device)
+        other.capture_end()
 
 
 @functools.cache

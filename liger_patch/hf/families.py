@@ -65,6 +65,11 @@ class Family:
         return own or (self.like and self.like.cls(suffix))
 
     @property
+    def is_added(self) -> bool:
+        """By `add_family`. So is PaliGemma's language model, if its family is."""
+        return bool(self.module) or (self.like is not None and self.like.is_added)
+
+    @property
     def rotary_function(self) -> str:
         """Its name in the family's module."""
         return "apply_rotary_emb" if self.rope == "complex" else "apply_rotary_pos_emb"

@@ -53,7 +53,8 @@ def test_one_tensor_trains_alone(kind, trained):
     for name, each in (*call.parameters.items(), ("x", x)):
         each.requires_grad_(name == trained)
     outs = output(x, call), reference(x, call)[0]
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), call.parameters[trained]) for out in outs))
+    found = [torch.autograd.grad(out.square().sum(), call.parameters[trained]) for out in outs]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 @each_kind

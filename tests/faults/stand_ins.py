@@ -34,7 +34,7 @@ def add(total, x, update, scale, update_weight, update_eps, normed, weight, norm
     update = update if update_weight is None else reference.rms_norm(update, update_weight, update_eps, *norm[1:])
     total.copy_((x + scale * update).view(total.shape))
     if normed is not None:
-        norm_forward(normed, total, weight, norm)
+        norm_forward(normed, total.view(x.shape), weight, norm)
 
 
 def glu(gate_up, activation):

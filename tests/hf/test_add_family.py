@@ -5,12 +5,15 @@ import sys
 import types
 
 import pytest
+import torch
+import transformers
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 from liger_patch import add_family, patch, report
+from liger_patch.hf import families
 from liger_patch.hf.families import FAMILIES
-from tests.hf.models import assert_as_stock, config_for, padded
+from tests.hf.models import assert_as_stock, batch, config_for, padded, tiny
 from tests.support import DEVICE
 
 
@@ -51,6 +54,42 @@ def test_a_part_that_differs_is_left_alone(alpaca, fused):
     add_family(type(stock), like="llama")
     assert_as_stock(stock, padded())
     assert not fused and "differs from the stock one" in report(patch(stock))["layer"].notes[0]
+
+
+ROTATED = "query_states, key_states = apply_rotary_pos_emb(query_states, key_states, cos, sin)"
+GATED = "self.act_fn(self.gate_proj(x)) * self.up_proj(x)"
+# Idle on a short, young model in evaluation. Each is the text to replace, what follows it, and the part that it costs.
+IDLE = {
+    "position": (ROTATED, '; query_states *= (1 + kwargs["position_ids"][:, None, :, None] // 999)', "layer"),
+    "length": (ROTATED, "; query_states = query_states * (2 if input_shape[1] > 4096 else 1)", "layer"),
+    "depth": (ROTATED, "; query_states = query_states * (2 if self.layer_idx > 20 else 1)", "layer"),
+    "setting": (ROTATED, '; query_states = query_states * getattr(self.config, "boost", 1)', "layer"),
+    "training": (ROTATED, "; query_states = query_states * (2 if self.training else 1)", "layer"),
+    "the decoder": ("hidden_states = inputs_embeds", " * (2 if inputs_embeds.shape[1] > 4096 else 1)", "padding_free"),
+    "mlp": (GATED, ".clamp(-100, 100)", "mlp"),
+    "norm": ("variance = hidden_states.pow(2).mean(-1, keepdim=True)", ".clamp(max=1e6)", "rms_norm"),
+    "rope": ("q_embed = (q * cos) + (rotate_half(q) * sin)", ".clamp(-100, 100)", "rope"),
+    "scores": ("torch.matmul(query, key_states.transpose(2, 3))", ".clamp(max=500)", "attention"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("what", IDLE)
+def test_what_a_tiny_input_leaves_idle_is_refused(what, alpaca):
+    old, added, part = IDLE[what]
+    stock = alpaca(old, old + added)
+    add_family(type(stock))
+    said = report(patch(stock))
+    assert not said[part].modules and not said["layer"].modules and said["loss"].modules
+    assert "no tiny model rules out" in said[part].notes[0] or "differs from the stock" in said[part].notes[0]
+
+
+@pytest.mark.parametrize("start", [0, 16_384, 65_536])
+def test_ministral_3_scales_its_queries_by_their_position(start, monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", dict(FAMILIES))
+    add_family(transformers.Ministral3ForCausalLM, like="mistral")
+    inputs = batch() | {"position_ids": start + torch.arange(14, device=DEVICE)[None]}
+    assert_as_stock(tiny("ministral3"), inputs)
+    assert report(patch(tiny("ministral3")))["attention"].modules == 2
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_dropout_draws_what_stock_draws(layout, loaded, caplog):
 
     stock = tiny(attention=loaded, attention_dropout=0.5)
     assert_same(seeded(patch(copy.deepcopy(stock))), seeded(stock))
-    assert "slower path for dropout" in caplog.text
+    assert "slower path, as attention has dropout" in caplog.text
 
 
 @each_loaded

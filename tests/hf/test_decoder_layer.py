@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger_patch import ops, patch, reference, registry, report
-from tests.hf.models import assert_as_stock, batch, each_family, tiny
+from tests.hf.models import assert_as_stock, batch, each_family, padded, tiny
 
 
 @each_family
@@ -14,8 +14,11 @@ def test_every_family_is_fused(family, fused):
 
 
 @each_family
-def test_with_a_cache_the_modules_run_and_give_the_same(family, fused, launched):
-    assert_as_stock(tiny(family), batch("right padded") | {"use_cache": True})
+def test_with_a_hook_in_every_layer_the_modules_run_and_give_the_same(family, fused, launched):
+    model = patch(tiny(family))
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: None)
+    assert_as_stock(tiny(family), padded() | {"use_cache": True}, model)
     assert not fused and "attention_dkv" in launched
 
 

@@ -120,12 +120,6 @@ def test_generation_on_a_static_cache(family, wiring):
     assert torch.equal(ours, stock.generate(**inputs, **options))
 
 
-@pytest.mark.parametrize("family", ["mistral", "smollm3"])
-def test_the_dense_ones_generate_on_graphs(family, replays):
-    inputs = {"input_ids": batch()["input_ids"][:1, :4], "max_new_tokens": 4}
-    assert torch.equal(patch(tiny(family)).generate(**inputs), tiny(family).generate(**inputs)) and len(replays) == 3
-
-
 @pytest.mark.parametrize("family", ["llama4", "qwen3_next", "gpt_oss", "granite", "olmo2", "gemma4"])
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
 def test_half_precision(family, precision, wiring):
@@ -269,7 +263,9 @@ def test_a_mask_of_the_wrong_width_raises_as_in_stock(keys, wiring):
 
 
 def test_a_bidirectional_model_keeps_the_other_parts(wiring):
-    assert_as_stock(tiny("gemma3_text", use_bidirectional_attention=True), strict=True)
+    model = patch(tiny("gemma3_text", use_bidirectional_attention=True))
+    assert_as_stock(tiny("gemma3_text", use_bidirectional_attention=True), patched=model)
+    assert all(report(model)[part].modules for part in ("rope", "rms_norm", "mlp", "loss"))
 
 
 def test_attentions_with_cross_attention(wiring):

@@ -5,6 +5,7 @@ import copy
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from liger_patch import AutoLigerModel, patch, report, unpatch
+from liger_patch.engine import capture
 from liger_patch.hf.generate import decode_runner
 from liger_patch.hf.plan.state import state_of
 from liger_patch.testing.accuracy import assert_accurate
@@ -243,6 +245,37 @@ def test_threads_that_capture_at_the_same_time():
             torch.equal(each, expected)
             for each in pool.map(lambda _: model.generate(**inputs, max_new_tokens=4), range(8))
         )
+
+
+@pytest.mark.gpu
+def test_threads_sample_in_either_loop_while_others_capture():
+    model = patch(tiny())
+
+    def request(index):
+        options = {"use_cache": False} if index % 3 == 0 else {}
+        return model.generate(**prompts((3,) * (1 + index), 3), do_sample=True, max_new_tokens=24, **options).shape
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(request, range(18))) == [(1 + index, 27) for index in range(18)]
+
+
+@pytest.mark.parametrize("failure", ["no memory", pytest.param("a wait", marks=pytest.mark.gpu)])
+def test_a_failed_capture_costs_only_speed(failure, replays, monkeypatch, caplog):
+    def waiting(function, pool, record=capture.capture):
+        def step():
+            function(), torch.ones(1, device=DEVICE).item()
+
+        return record(step, pool)
+
+    with monkeypatch.context() as patches:
+        failing = mock.Mock(side_effect=waiting if failure == "a wait" else torch.OutOfMemoryError)
+        patches.setattr(capture, "capture", failing)
+        model = patch(tiny())
+        for _ in range(2):
+            assert_generates_as_stock(tiny(), model, do_sample=True)
+    assert failing.call_count == 1 and not replays and "their capture raised" in caplog.text
+    assert_generates_as_stock(tiny(), do_sample=True)
+    assert len(replays) == 3
 
 
 def test_after_an_error_and_from_another_thread(replays):

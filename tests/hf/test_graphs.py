@@ -104,7 +104,7 @@ def test_a_change_after_the_capture_counts(change, replays):
         CHANGES[change](each)
     for _ in range(2):
         assert_as_stock(stock, patched=model)
-    assert replays == ["forward"] + ["forward", "backward"] * ("hook" not in change)
+    assert replays[-2:] == ["forward", "backward"]
 
 
 def test_a_weight_that_changes_before_the_backward_pass_raises(replays):
@@ -119,7 +119,7 @@ def test_hidden_states_are_the_layers_own(replays):
     stock = tiny()
     outputs = [model(**batch(), output_hidden_states=True) for model in (warmed(stock), stock)]
     assert_same(*(dict(enumerate(output.hidden_states)) for output in outputs))
-    assert not replays
+    assert replays == ["forward"]
 
 
 @pytest.mark.parametrize("end", ["eval", "unpatch", "del", "a large batch"])

@@ -37,9 +37,9 @@ BY_DEFAULT = OP_BY_OP - KERNELS["rope"] | {"head_rope_forward", "head_rope_backw
 def test_loss_logits_and_gradients(family, layout, launched):
     loaded = "eager" if "padded" in layout else "sdpa"  # the two differ on labelled padding that sees no key
     assert_as_stock(tiny(family), batch(layout), patch(tiny(family, loaded), strict=True))
-    # Eager attention's rule for such padding is kept by the layer's own modules.
+    # Eager attention's rule for such padding is kept by its own code.
     keyless = layout == "left padded" or (layout == "right padded" and family in WINDOWED)
-    assert set(launched) >= (OP_BY_OP if keyless else BY_DEFAULT)
+    assert set(launched) >= (OP_BY_OP - KERNELS["attention"] if keyless else BY_DEFAULT)
 
 
 @pytest.mark.parametrize("option", KERNELS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from liger_patch import AutoLigerModel
+from liger_patch import AutoLigerModel, report
 from tests.hf.models import assert_same, gradients, padded, with_lora
 from tests.stacks.common import SINGLE_OPS, small, watch
 from tests.support import ON_GPU
@@ -38,7 +38,7 @@ def test_an_offloaded_layer_and_head_are_called(store, tmp_path):
         found = outcome(ours)
     assert_same(found, outcome(stock))
     assert seen.kernels >= SINGLE_OPS and not seen.losses
-    assert seen.warned("a layer runs op by op") and seen.warned("generate() takes transformers' loop")
+    assert seen.layers and seen.warned("a layer runs op by op") and seen.warned("generate() takes transformers' loop")
 
 
 @each_store
@@ -55,4 +55,5 @@ def test_lora_trains_below_an_offloaded_layer(store, tmp_path):
     with watch() as seen:
         found = step(ours)
     assert_same(found, step(stock))
+    assert len(seen.layers) == report(ours)["layer"].modules == 1  # the resident one
     assert seen.kernels >= {*SINGLE_OPS, "rms_norm_backward"} and seen.warned("a layer runs op by op")

@@ -59,6 +59,7 @@ def test_sft(changes, options, tokens, tmp_path):
 
     trainer, seen = compare(make_trainer, **options)
     assert set(seen.layers) == {tokens}
+    assert not report(trainer.model)["loss"].modules and report(trainer.model).computed_tokens == tokens
     assert report(trainer.model)["layer"].modules and report(trainer.model)["generate"].modules
 
 

@@ -47,3 +47,11 @@ def shallow_copy(module: nn.Module, cls: Any = None, **changes: Any) -> Any:
     copy = object.__new__(cls or type(module))
     copy.__dict__.update(module.__dict__, **changes)
     return copy
+
+
+def stock_copy(module: Any) -> Any:
+    """`module` with stock's classes all the way down, on the same tensors and settings."""
+    children = {name: None if child is None else stock_copy(child) for name, child in module._modules.items()}
+    if not is_attached(module) and all(child is module._modules[name] for name, child in children.items()):
+        return module
+    return shallow_copy(module, stock_class(type(module)), _modules=children)

@@ -63,6 +63,7 @@ class DecodeRunner:
         self.cache: Any = None
         self.pool: Any = None
         self.frequencies: Any = None  # LongRoPE's, as the prompt chose them
+        self.given_up: str | None = None  # why its steps run without graphs
         self.current: _Step | None = None
         self.graphs: dict[tuple[int, ...], _Step] = {}  # the most recently used last
 
@@ -74,12 +75,7 @@ class DecodeRunner:
         counts = torch.full((rows,), length, device=device) if batch.real is None else batch.counts()
         self.length = length if batch.real is None else int(batch.real.sum(1).max())  # of the longest row
         self.most = self.length + most_new
-        signature = self._signature(windows)
-        if signature != self.signature:
-            self.reset()
-            shapes = [_shape(call, window) for call, window in zip(self.layers, windows, strict=True)]
-            self.cache, self.signature = KVCache(shapes, self.layers[0].dtype, device), signature
-        self.cache.arrange(rows, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
+        self.windows = list(windows)
         logits = self.forward(prompt, batch, counts, is_prompt=True)
         if has_long_rope(self.model.base_model):
             chosen = self.model.base_model.rotary_emb.inv_freq
@@ -88,9 +84,17 @@ class DecodeRunner:
         self.steps, self.current = 0, None
         return logits
 
+    def make_room(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+        """At the prompt's first layer. The dtype shows only there, as accelerate puts its autocast inside the call."""
+        if (signature := (dtype, self._signature())) != self.signature:
+            self.reset()
+            shapes = [_shape(call, window) for call, window in zip(self.layers, self.windows, strict=True)]
+            self.cache, self.signature = KVCache(shapes, dtype, device), signature
+        self.cache.arrange(rows, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
+
     def step(self, tokens: Tensor, graphed: bool) -> Tensor:
         """The logits after one more token a row. The next step overwrites them."""
-        rows, capacity = self.cache.shape
+        (rows, capacity), graphed = self.cache.shape, graphed and not self.given_up
         if self.length + self.steps == capacity:
             self.cache.arrange(rows, _capacity(min(self.most, capacity + max(capacity // 2, FIRST_NEW_TOKENS))), True)
             self.current = None
@@ -133,12 +137,16 @@ class DecodeRunner:
         step = self.graphs.pop(key, None)
         if step is None:
             step, self.pool = _Step(self.start), self.pool or capture.new_pool()
-            step.replay = capture.capture(functools.partial(step.run, self), self.pool)
+            try:
+                step.replay = capture.capture(functools.partial(step.run, self), self.pool)
+            except RuntimeError as error:  # no memory for a pool, or code that waits for the device
+                self.given_up, self.graphs, self.pool = f"their capture raised {type(error).__name__}", {}, None
+                return _Step(self.start)
         valid = [(other, graph) for other, graph in self.graphs.items() if other[2] == key[2]]
         self.graphs = dict([*valid, (key, step)][-MOST_GRAPHS:])
         return step
 
-    def _signature(self, windows: Sequence[int | None]) -> Any:
+    def _signature(self) -> Any:
         """All that a graph has built in: addresses, and plain settings such as a scale or a cap."""
         model, decoder = self.model, self.model.base_model
         modules = [model.lm_head, *(each for _, each in outside_the_layers(decoder))]
@@ -148,7 +156,7 @@ class DecodeRunner:
         owners: list[nn.Module] = [*modules, decoder, model.config]
         numbers = [(name, x) for each in owners for name, x in vars(each).items() if type(x) in (int, float)]
         modes = "forward" in vars(model), torch.is_inference_mode_enabled(), capture.matmul_settings()
-        return [call.signature for call in self.layers], list(windows), tensors, numbers, kinds, modes
+        return [call.signature for call in self.layers], self.windows, tensors, numbers, kinds, modes
 
 
 class _Pass:
@@ -167,6 +175,8 @@ class _Pass:
         return shallow_copy(decoder, _modules=decoder._modules | {"rotary_emb": rotary})
 
     def run_layer(self, x: Tensor, call: LayerCall) -> Tensor:
+        if self.is_prompt and not self.done:
+            self.runner.make_room(len(x), call.dtype, x.device)
         index, cache, layers = self.done, self.runner.cache, self.runner.layers
         fits = index < len(cache.shapes) and _shape(call, cache.shapes[index].window) == cache.shapes[index]
         if not (fits and (call.dtype, x.device, len(x)) == (cache.dtype, cache.device, cache.shape[0])):

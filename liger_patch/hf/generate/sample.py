@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from liger_patch.engine import capture
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.call import on_kernels
 from liger_patch.hf.compat.guard import ModelGuard
+from liger_patch.hf.compat.provenance import is_foreign
+from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.generate import decode_runner, token_loop
 from liger_patch.hf.generate.decode_runner import DecodeRunner
 from liger_patch.hf.plan import generate as decide
@@ -35,12 +38,19 @@ def members(stock: Any) -> dict[str, Any]:
             output = _generate(self, plan, input_ids, **kwargs)
         if isinstance(output, Fallback):
             (plan := Plan()).decide("generate", output)
-            output = stock._sample(self, input_ids, **kwargs)
+            output = _taking_turns(stock._sample, input_ids)(self, input_ids, **kwargs)
             plan = (state.last or plan).with_decisions_of(plan)
         state.last = plan
         return output
 
     return {"_sample": _sample}
+
+
+def _taking_turns(loop: Any, input_ids: Tensor) -> Any:
+    """transformers' loop, drawing its tokens only while no other thread captures a graph."""
+    if not input_ids.is_cuda or is_foreign(loop):
+        return loop
+    return rebind(loop, {"torch": SimpleNamespace(**vars(torch) | {"multinomial": capture.multinomial})})
 
 
 def _generate(
@@ -87,7 +97,8 @@ def _generate(
         )
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         plan.decide("generate", None)
-        plan.decide("graphs", None if graphed else expected("cuda_graphs=False, or they cannot be captured here"))
+        ungraphed = logged(runner.given_up) if runner.given_up else None
+        plan.decide("graphs", ungraphed if graphed else expected("cuda_graphs=False, or they cannot be captured here"))
         plan.decide("padding_free", None if batch.real is None else expected("the call has a cache"))
         plan.real_tokens = (rows * length if real is None else int(real.sum())) + rows * steps
         plan.computed_tokens = rows * (length + runner.steps)

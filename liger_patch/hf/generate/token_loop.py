@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import generation
 
+from liger_patch.engine import capture
+
 # These have no state and cannot fail on padding, so a few calls past the end leave no trace.
 _REPEATABLE = {
     getattr(generation, name)
@@ -51,7 +53,7 @@ def generate(
         logits = logits.to(device, torch.float32, copy=True)
         processed = processors(sequences, logits)
         scores, raw = None if scores is None else (*scores, processed), None if raw is None else (*raw, logits)
-        tokens = torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
+        tokens = capture.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
         chosen, tokens = tokens, tokens if pad is None else torch.where(finished, pad, tokens)
         sequences = torch.cat([sequences, tokens[:, None]], 1)
         finished = finished | criteria(sequences, scores)

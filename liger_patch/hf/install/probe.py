@@ -109,11 +109,12 @@ class _Reached(Exception):
     pass
 
 
-def results(model: Any) -> list[Tensor]:
+def results(model: Any, also_training: bool) -> list[Tensor]:
+    farthest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 8
     tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
     real = torch.stack([position >= 2, position < 4])
     batches = (
-        {"labels": tokens, "attention_mask": real.long()},
+        {"labels": tokens, "attention_mask": real.long(), "position_ids": position[None] + max(farthest - 8, 0)},
         {"labels": tokens, "position_ids": (position % 5)[None]},
         {"labels": tokens.masked_fill(~real | (position == 2), -100), "attention_mask": real.long()},  # can be dropped
     )
@@ -126,4 +127,13 @@ def results(model: Any) -> list[Tensor]:
         cache = model(input_ids=tokens[:, :5], use_cache=True)[1]
         name = next((name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters), "cache")
         continued = model(input_ids=tokens[:, 5:], **{name: cache}).logits
-    return [loss.detach(), logits[0], logits[1], logits[2][real], continued, *gradients]
+        trained = [_in_training(model, tokens)] if also_training else []
+    return [loss.detach(), logits[0], logits[1], logits[2][real], continued, *gradients, *trained]
+
+
+def _in_training(model: Any, tokens: Tensor) -> Tensor:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        logits = model.train()(input_ids=tokens, use_cache=False).logits
+    model.eval()
+    return logits

@@ -14,7 +14,7 @@ from liger_patch import log, registry
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.provenance import CodeGuard, callees, is_foreign, undecorated
 from liger_patch.hf.families import Family
-from liger_patch.hf.install import parts, probe
+from liger_patch.hf.install import parts, probe, vocabulary
 from liger_patch.hf.options import LAYER_PARTS, Options
 from liger_patch.hf.plan import placement
 from liger_patch.hf.plan.state import Record
@@ -76,10 +76,10 @@ def verdict(config: Any, family: Family, options: Options) -> Verdict:
 def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]) -> str | None:
     try:
         model = probe.build(config, family)
-        expected = probe.results(model)
+        expected = probe.results(model, family.is_added)
         placements = {part: placement.place(model, family, part) for part in names}
         parts.install(model, family, Record(options, False), placements, ("text",))
-        actual = probe.results(model)
+        actual = probe.results(model, family.is_added)
     except Exception as error:
         return f"the check against the stock model raised {type(error).__name__}: {error}"
     floor = 1e-2 * min(value.norm() for value in expected[:2])  # for gradients that are zero but for rounding
@@ -88,7 +88,7 @@ def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]
     ).max()
     if not error_share <= TOLERANCE:
         return f"on a tiny model it differs from the stock one by {error_share:.1e}"
-    return next(filter(None, (_foreign_code(family, part) for part in names)), None)
+    return next(filter(None, (_foreign_code(family, part) or vocabulary.unknown(family, part) for part in names)), None)
 
 
 def _foreign_code(family: Family, part: str) -> str | None:

@@ -9,6 +9,7 @@ import torch
 
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.hf.compat import checkpointing
+from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.provenance import callees
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.modules import cacheless, dense_masks, masks
@@ -94,7 +95,8 @@ def members(
 def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stock: Any, compact: Any) -> Any:
     plan, config, structure = call.plan, decoder.config, call.structure
     call.not_causal = structure.causality or attention.of_direction(config, arguments)
-    fallback = attention.of_implementation(config) or structure.attention
+    fallback = layer.of_machine(decoder, structure, arguments) or attention.of_implementation(config)
+    fallback = fallback or structure.attention
     fallback = fallback or attention.of_masked_rows(decoder, arguments, call.inputs, state.labels_hidden)
     spares_cache = not (fallback or call.not_causal) and padding.spares_cache(decoder, call, arguments)
     fallback = fallback or flash.of_call(decoder, arguments, call.inputs)
@@ -108,6 +110,8 @@ def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stoc
     packing.check(decoder, arguments)
     if fallback:
         _refuse(call, fallback)
+        if fallback is layer.STOCK_IS_FASTER:
+            decoder = shallow_copy(decoder, _modules=structure.stock_children)
         return stock(decoder, **arguments)
     call.starts_cache, arguments = is_empty(cache_of(arguments)), arguments | {KEYWORD: call}
     if (mask := dense_masks.given(decoder, arguments, causal=call.not_causal is None)) is not None:

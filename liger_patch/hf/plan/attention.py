@@ -76,6 +76,12 @@ def of_masked_rows(decoder: Any, arguments: dict[str, Any], inputs: Any, labels_
     return MASKED_ROWS if batch.fully_masked(getattr(config, "sliding_window", None)).any() else None
 
 
+def is_beyond_sdpa(module: Any) -> bool:
+    """Whether stock's code may leave out a part of what this attention module is to compute."""
+    capped = module._liger_caps and module.attn_logit_softcapping is not None
+    return capped or module._liger_sparse or hasattr(module, "sinks")
+
+
 def of_module(
     module: Any, mask: Any, keywords: dict[str, Any], dropout: float, not_causal: Fallback | None = None
 ) -> Fallback | None:

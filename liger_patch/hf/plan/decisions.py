@@ -35,7 +35,7 @@ def logged(why: str, remedy: str = "") -> Fallback:
 CONSEQUENCES = {
     "attention": "attention takes a slower path",
     "layer": "a layer runs op by op",
-    "graphs": "training goes without CUDA graphs",
+    "graphs": "the layers run without CUDA graphs",
     "padding_free": "padding is kept",
     "loss": "loss is left alone",
     "head": "the loss is not fused with the head",

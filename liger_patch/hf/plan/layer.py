@@ -9,7 +9,7 @@ from transformers import DynamicCache, StaticCache
 from liger_patch import registry
 from liger_patch.engine import capture
 from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
-from liger_patch.engine.call import LayerCall, on_kernels
+from liger_patch.engine.call import OPS, LayerCall, on_kernels
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.engine.run import Positions, Unsupported
 from liger_patch.hf.compat.classes import runs_ours
@@ -19,12 +19,13 @@ from liger_patch.hf.plan.call import Call
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.attention import dropout_of
-from liger_patch.hf.read.inputs import cache_of, is_forward_mode
+from liger_patch.hf.read.inputs import cache_of, is_forward_mode, is_matrix
 from liger_patch.hf.read.linear import SwitchedOff
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
 
 NO_KERNELS = expected("the parts that it stands in for do not all run on Triton")
+STOCK_IS_FASTER = expected("without kernels, stock's code is the fastest on a cache")
 _UNUSUAL = Fallback("its input, its mask or its rotary angles are unusual in kind, shape or device")
 
 
@@ -70,6 +71,17 @@ def read(module: Any) -> Reading | Fallback:
 
 def runs_on(x: Tensor) -> bool:
     return on_kernels(x.device, autocast_dtype(x)) or registry.wants_references()
+
+
+def of_machine(decoder: Any, structure: Any, arguments: dict[str, Any]) -> Fallback | None:
+    """Decoding waits for Python, to which our ops add a little. That pays only where they launch a kernel."""
+    if torch.is_grad_enabled() or cache_of(arguments) is None:
+        return None
+    mask, weight = arguments.get("attention_mask"), next(decoder.parameters(), None)
+    if weight is None or not (mask is None or is_matrix(mask)) or on_kernels(weight.device, weight.dtype):
+        return None
+    plain = registry.all_on_torch((*OPS, "decode_attention"), weight.device, weight.dtype)
+    return STOCK_IS_FASTER if plain and structure.stock_children is not None else None
 
 
 def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> LayerCall | Fallback:

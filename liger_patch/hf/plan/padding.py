@@ -137,8 +137,11 @@ def of_gain(decoder: Any, x: Tensor, tokens: int) -> Fallback | None:
         return expected("the batch has no real token")
     if on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD:
         return None
-    # torch's attention forms every score of the one long row, where it would have formed those of each row.
-    return None if tokens**2 <= len(x) * x.shape[1] ** 2 else expected("torch's attention would be slower on one row")
+    # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,
+    # and a token that is dropped saves at least 8 for each square of the hidden size.
+    (rows, length, hidden), mixer = x.shape, decoder.layers[0].self_attn
+    added = (tokens**2 - rows * length**2) * decoder.config.num_attention_heads * mixer.head_dim
+    return None if added <= (rows * length - tokens) * hidden**2 else expected("torch's attention would cost more")
 
 
 def _is_watchable(decoder: Any, arguments: dict[str, Any]) -> bool:

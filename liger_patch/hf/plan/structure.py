@@ -1,9 +1,10 @@
 """What follows from a decoder's modules alone. It is read once, and again when the guard sees a change."""
 
+from functools import cached_property
 from typing import Any
 
 from liger_patch.hf.compat import sharding
-from liger_patch.hf.compat.classes import role_of
+from liger_patch.hf.compat.classes import role_of, stock_copy
 from liger_patch.hf.compat.guard import ModelGuard
 from liger_patch.hf.plan import attention, layer, padding
 
@@ -16,6 +17,16 @@ class Structure:
         self.padding = padding.of_modules(decoder, children)
         self.layers = {each: layer.read(each) for each in self.guard.modules if role_of(each) == "layer"}
         self.is_sharded = any(map(sharding.is_managed, self.layers))
+        self._children = dict(decoder._modules)
+
+    @cached_property
+    def stock_children(self) -> dict[str, Any] | None:
+        """The decoder's children with stock's classes. None where a copy would differ from the module that it is of."""
+        modules = self.guard.modules
+        hooked = self.padding or any("forward" in vars(each) or sharding.is_managed(each) for each in modules)
+        if hooked or any(role_of(each) == "attention" and attention.is_beyond_sdpa(each) for each in modules):
+            return None
+        return {name: None if child is None else stock_copy(child) for name, child in self._children.items()}
 
     def reading(self, module: Any) -> Any:
         """A hook or a module of the user's may change a layer in the middle of a call, so then it is read afresh."""

@@ -1,0 +1,48 @@
+"""What passes between layers or documents in other ways than through the hidden states."""
+
+import copy
+
+import pytest
+import torch
+
+from liger_patch import patch
+from liger_patch.hf.families import FAMILIES
+from tests.hf.models import assert_as_stock, assert_same, batch
+from tests.hf.test_families import tiny, tolerance_for
+from tests.support import tensor
+
+
+def text():
+    tokens = batch()["input_ids"].clamp(min=4)
+    return {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_text", "gemma3n", "mixtral", "qwen3_moe", "gpt_oss"])
+def test_shared_keys_and_router_logits_keep_their_gradients_under_a_reentrant_checkpoint(family):
+    stock = tiny(family).train()
+    model = patch(copy.deepcopy(stock))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_as_stock(stock, text(), model, tolerance=tolerance_for(family))
+
+
+def test_so_do_attention_weights():
+    stock = tiny("mistral").train()
+    model = patch(copy.deepcopy(stock))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    inputs = text() | {"output_attentions": True}
+    assert_as_stock(stock, inputs, model, lambda output: output.loss + output.attentions[0].square().sum())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("call", [{"use_cache": False}, {}, {"attention_mask": [[1] * 11]}], ids=str)
+def test_packed_documents_stay_apart_or_are_warned_of(family, call, caplog):
+    model, tokens = patch(tiny(family, output_router_logits=False)), text()["input_ids"][:1, :11]
+    call = {name: tensor(value) if isinstance(value, list) else value for name, value in call.items()}
+    with torch.no_grad():
+        alone = model(input_ids=tokens[:, 6:], position_ids=tensor([[*range(5)]]), use_cache=False).logits
+        assert "position_ids restart" not in caplog.text
+        packed = model(input_ids=tokens, position_ids=tensor([[*range(6), *range(5)]]), **call).logits
+    if "position_ids restart" in caplog.text:
+        assert (packed[:, 6:] - alone).norm() > 1e-3 * alone.norm()
+    else:
+        assert_same({0: packed[:, 6:]}, {0: alone}, 2e-4)
