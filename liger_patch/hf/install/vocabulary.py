@@ -25,6 +25,8 @@ _CLASSES = {
     "layer": _SHAPES,
     "padding_free": _SHAPES,
 }
+# These move or cast values whatever they are, so the tiny model shows all that they do.
+_HARMLESS = {"dtype", "to", "cat", "chunk", "flatten", "repeat_interleave", "stack", "gate_up_proj", "activation_fn"}
 _CONSTANTS = ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT")
 
 
@@ -37,7 +39,7 @@ def unknown(family: Family, part: str) -> str | None:
         like = like.like
     known = _known(like, part)
     for name, function in _functions(family, part).items():
-        if strange := [word for word in dict.fromkeys(_words(function)) if word not in known]:
+        if strange := [word for word in dict.fromkeys(_words(function)) if word not in known and word not in _HARMLESS]:
             return f"{name} uses {', '.join(map(str, strange[:3]))}, whose effect no tiny model rules out"
     return None
 

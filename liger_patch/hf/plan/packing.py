@@ -37,7 +37,8 @@ def check(decoder: Any, arguments: dict[str, Any]) -> None:
         remedy = MASK_OR_CACHE
     else:
         return
-    if _are_seen_across(positions, mask) if isinstance(mask, dict) else restarts(positions, mask):
+    made = isinstance(mask, dict) or (isinstance(mask, Tensor) and mask.dim() == 4 and not decoder._liger_any_shape)
+    if _are_seen_across(positions, mask) if made else restarts(positions, mask):
         warn(remedy)
 
 
@@ -52,9 +53,9 @@ def _form(positions: Tensor) -> str | None:
     return "text" if positions.dim() == 2 else "axes" if len(positions) == 4 else None
 
 
-def _are_seen_across(positions: Tensor, masks: dict[str, Any]) -> bool:
+def _are_seen_across(positions: Tensor, masks: Any) -> bool:
     """For the masks that a multimodal model has made. In them, padding does not see itself."""
-    mask = next(iter(masks.values()), None)
+    mask = next(iter(masks.values()), None) if isinstance(masks, dict) else masks
     if not isinstance(mask, Tensor) or is_compact(mask) or positions.dim() != 2 or positions.shape[1] < 2:
         return mask is None and restarts(positions, None)
     if mask.shape[2:] != (positions.shape[1],) * 2 or not may_wait_for(mask):
