@@ -7,13 +7,17 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 # $(call python,modules,extra) is a command that runs a Python which has the modules.
 python = $(if $(PYTHON),$(PYTHON),sh scripts/python-with "$(1)" "$(2)")
 
-.PHONY: finetune test test-convergence checkstyle benchmark figures
+.PHONY: finetune test test-all test-convergence checkstyle benchmark figures
 
 finetune:
 	$(call python,$(BASE),) examples/finetune.py $(ARGS)
 
+PYTEST := $(call python,$(BASE) triton pytest xdist hypothesis peft matplotlib,test) -m pytest -n auto --dist worksteal -q
 test:
-	$(call python,$(BASE) triton pytest xdist hypothesis peft matplotlib,test) -m pytest -n auto --dist worksteal -q $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-all:
+	$(PYTEST) $(ARGS)
 
 test-convergence:
 	$(call python,$(BASE) triton peft matplotlib,test) -m convergence $(ARGS)

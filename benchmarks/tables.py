@@ -81,7 +81,7 @@ def families_table() -> str:
         return [f"`{family.model_type}`", ", ".join(has), *verdicts, "no" if any(lacks(family)) else "yes"]
 
     key = "\n".join(f"{number}. {why[0].upper()}{why[1:]}." for number, why in enumerate(reasons, 1))
-    header = ["Family", "May have", "Fused layer", "Padding-free", "Graphs"]
+    header = ["Family", "May have", "Fused layer", "Padding-free", "Fast `generate()`"]
     return f"{table(header, map(row, FAMILIES.values()))}\n\n{key}"
 
 

@@ -7,6 +7,11 @@ FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 each_dtype = pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=["fp32", "fp16", "bf16"])
 
 
+def exhaustive(*cases):
+    """Parameters that only `make test-all` runs."""
+    return [pytest.param(*x if isinstance(x, tuple) else (x,), marks=pytest.mark.exhaustive) for x in cases]
+
+
 def randn(*shape, dtype=FP32, scale=1.0, grad=True):
     """Drawn on the CPU, so that both kinds of machine see the same numbers."""
     return (torch.randn(shape) * scale).to(DEVICE, dtype).requires_grad_(grad)

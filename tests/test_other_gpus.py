@@ -13,10 +13,10 @@ from liger_patch.testing import targets
 from tests import calls
 from tests.engine import layers
 from tests.ops import test_attention, test_serving_rope
-from tests.support import BF16, FP16, FP32, ON_GPU, randint, randn, tensor
+from tests.support import BF16, FP16, FP32, ON_GPU, exhaustive, randint, randn, tensor
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
-each_target = pytest.mark.parametrize("target", targets.TARGETS)
+each_target = pytest.mark.parametrize("target", ["sm_90", *exhaustive(*(x for x in targets.TARGETS if x != "sm_90"))])
 
 
 @contextlib.contextmanager
@@ -58,7 +58,9 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
 
 
 @each_target
-@pytest.mark.parametrize(("size", "dtype"), [(64, FP16), (96, BF16), (256, BF16), (64, FP32), (128, FP32), (256, FP32)])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(64, FP16), (256, BF16), (64, FP32), *exhaustive((96, BF16), (128, FP32), (256, FP32))]
+)
 def test_attention_with_every_option_fits(size, dtype, target):
     q, k, v = test_attention.inputs(size=size, dtype=dtype)
     options = {"softcap": 5.0, "sinks": randn(4), "window": 9}
@@ -110,7 +112,7 @@ def test_the_linears_of_a_decoding_step_fit(target):
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 
 
-@each_target
+@pytest.mark.parametrize("target", targets.TARGETS)
 def test_the_kernels_of_experts_and_delta_layers_fit(target):
     with compiling(target) as kernels:
         for tokens in (32, 301):

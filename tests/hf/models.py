@@ -9,10 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from liger_patch import patch
 from liger_patch.testing.accuracy import assert_accurate
-from tests.support import DEVICE, FP32, tensor
+from tests.support import DEVICE, FP32, exhaustive, tensor
 
 DENSE = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
-each_family = pytest.mark.parametrize("family", DENSE)
+every_family = pytest.mark.parametrize("family", DENSE)
+# Between them, Qwen3 and Gemma 2 have each kind of norm, window and cap.
+each_family = pytest.mark.parametrize(
+    "family", ["qwen3", "gemma2", *exhaustive("llama", "qwen2", "gemma", "gemma3_text")]
+)
 VOCABULARY = 64
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 # Windows and caps are small enough to make a difference.

@@ -13,6 +13,7 @@ from tests.hf.models import (
     assert_same,
     batch,
     each_family,
+    every_family,
     padded,
     results,
     tiny,
@@ -32,7 +33,7 @@ OP_BY_OP = set().union(*(names for option, names in KERNELS.items() if option no
 BY_DEFAULT = OP_BY_OP - KERNELS["rope"] | {"head_rope_forward", "head_rope_backward", "residual_add"}
 
 
-@each_family
+@every_family
 @pytest.mark.parametrize("layout", ["dense", "right padded", "left padded", "packed"])
 def test_loss_logits_and_gradients(family, layout, launched):
     loaded = "eager" if "padded" in layout else "sdpa"  # the two differ on labelled padding that sees no key
