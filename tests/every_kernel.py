@@ -9,6 +9,7 @@ from liger_patch import kernels, ops
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.cache import KVCache, LayerShape
 from liger_patch.engine.decoding import Decoding
+from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from tests import calls
@@ -63,7 +64,7 @@ def large_heads():
 
 
 def layers():
-    changes = {"gemma3": {"rank": 3, "dropout": 0.1}, "phi3": {}, "olmo2": {}, "llama": {"hidden": 128}}
+    changes = {"gemma3": {"rank": 3, "dropout": 0.1}, "phi3": {}, "olmo2": {}, "qlora": {}, "llama": {"hidden": 128}}
     for kind, sizes in changes.items():
         x, call = layer(BF16, **KINDS[kind] | sizes, length=75)
         both_passes(output, x, call)
@@ -73,6 +74,9 @@ def layers():
         with torch.no_grad():
             Decoding().run_layer(x, call, cache.state(0, tensor([75, 3]), prompt=True))
             Decoding().run_layer(x[:, :1], step, cache.state(0, tensor([76, 4]), prompt=False))
+    copies = Copies(*map(tensor, ([0, 1, 0, 2], [0, 2, 1, 3], [0, 2, 3, 4])))
+    copies.spread_into(spread := randn(4, 1100, grad=False), randn(3, 1100, grad=False))
+    copies.sum_into(spread.new_empty(3, 1100), spread)
     gate_up = randn(150, 512, dtype=BF16, grad=False)
     kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), call.parameters["down"].detach(), gate_up, "silu")
 

@@ -7,7 +7,7 @@ import torch
 
 from liger_patch import ops
 from liger_patch.engine.batch import Batch
-from liger_patch.kernels import few_rows, launcher
+from liger_patch.kernels import few_rows, four_bit, gather, launcher
 from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from liger_patch.testing import targets
 from tests import calls
@@ -96,18 +96,22 @@ def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
 
 @pytest.mark.parametrize("target", [target for target in targets.TARGETS if target.startswith("sm")])
 def test_the_linears_of_a_decoding_step_fit(target):
-    def linear(rows, widths, dtype=BF16, activation=None, bias=False):
+    def linear(rows, widths, dtype=BF16, activation=None, bias=False, rank=0):
         weights = [torch.empty(width, 1152, dtype=dtype) for width in widths]
         biases = [weight.new_empty(len(weight)) if bias else None for weight in weights]
-        few_rows.linear(torch.empty(rows, 1152, dtype=BF16), weights, biases, activation)
+        low, up = torch.empty(rows, 3 * rank, dtype=BF16), [torch.empty(width, rank) for width in widths]
+        adapted = few_rows.Adapted(low, up, 2.0) if rank else None
+        few_rows.linear(torch.empty(rows, 1152, dtype=BF16), weights, biases, activation, adapted)
 
     with compiling(target) as kernels:
         for rows in (1, 16):
             linear(rows, (1024, 256, 256), bias=True)
         linear(32, (16384, 16384), activation="silu")
         linear(32, (1024,), FP32)
+        linear(4, (2048, 1024, 1024), rank=16)
+        linear(4, (6144, 6144), activation="silu", rank=128)
     linears = [kernel for kernel in kernels if kernel.name == "few_rows_linear"]
-    assert len(linears) == 3 * 2  # each for 16 rows and for 32
+    assert len(linears) == 5 * 2  # each for 16 rows and for 32
     for kernel in linears if target == "sm_90" else ():
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 
@@ -124,6 +128,20 @@ def test_the_kernels_of_experts_and_delta_layers_fit(target):
     assert len(kernels) == 8
     for kernel in kernels if target == "sm_90" else ():
         assert targets.usage(kernel).spilled_bytes == 0 and targets.usage(kernel).wide_loads, kernel.name
+
+
+@each_target
+def test_the_kernels_of_4_bit_weights_and_shared_prefixes_compile_once(target):
+    with compiling(target) as kernels:
+        codes, table = torch.empty(2048 * 1024, dtype=torch.uint8), torch.empty(256)
+        four_bit.dequantise_into(torch.empty(2048, 2048, dtype=BF16), 64, codes, table, codes, table, table, table)
+        for tokens in (1, 32, 301):
+            x, index = torch.empty(tokens, 4096, dtype=BF16), torch.zeros(400, dtype=torch.int64)[tokens:]
+            gather.rows_into(x[:, :1024], x[:, 2048:3072], index, None)
+            gather.rows_into(x[:, 2048:], x[:, :2048], index, index)
+    assert len(kernels) == 3
+    for kernel in kernels if target == "sm_90" else ():
+        assert targets.usage(kernel).spilled_bytes == 0 and "st.global.v4" in kernel.asm["ptx"], kernel.name
 
 
 @each_target

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from liger_patch.engine.prefixes import Copies
+
 
 def upload(values: Any, device: torch.device) -> Tensor:
     """A copy from pageable memory would wait for the device."""
@@ -21,6 +23,7 @@ class Batch:
         """`real` is None without padding. `starts` is where each token's document starts, or None for one a row."""
         self.shape, self.device, self.real, self.starts = shape, device, real, starts
         self.token_index: Any = None  # flat indices, once the padding is dropped
+        self.copies: Copies | None = None  # if rows share a prefix
         self.origins: Any = None  # [B,1]: where each row's first real token is among the keys
         if real is not None:
             self.before = np.pad(real.cumsum(1), ((0, 0), (1, 0)))  # how many real tokens precede each position
@@ -38,13 +41,24 @@ class Batch:
         lo, hi = self._ranges(window)
         return lo >= hi
 
-    def drop_padding(self, needed: Any) -> None:
-        """Lay the real tokens out in one row. Padding that is `needed` follows its sequence, as queries alone."""
+    def drop_padding(self, needed: Any, owners: Any = None) -> None:
+        """Lay the real tokens out in one row. Padding that is `needed` follows its sequence, as queries alone.
+
+        With the `owners` of shared prefixes, that is the layout of the keys, and the tokens are the owners among them.
+        """
         kept = np.flatnonzero(self.real | needed)
         order = 2 * (kept // self.shape[1]) + ~self.real.ravel()[kept]
         self.token_index, counts = kept[np.argsort(order, kind="stable")], (self.real | needed).sum(1)
         self.origins = (counts.cumsum() - counts)[:, None]
-        self.index = upload(self.token_index, self.device)
+        self.index = self.key_index = upload(self.token_index, self.device)
+        if owners is not None:
+            keys, rank = self.token_index, np.empty_like(owners)
+            self.token_index = keys[owners[keys] == keys]
+            rank[self.token_index] = np.arange(len(self.token_index))
+            source = rank[owners[keys]]
+            parts = source, source.argsort(kind="stable"), np.pad(np.bincount(source).cumsum(), (1, 0))
+            self.index = upload(self.token_index, self.device)
+            self.copies = Copies(*upload(np.concatenate(parts), self.device).split([*map(len, parts)]))
 
     def mask(self, window: int | None) -> Tensor:
         """The compact mask."""
@@ -69,34 +83,31 @@ class Batch:
 
     def flattened(self, x: Tensor) -> Tensor:
         """`[1 or B,S,...]` as `[1,kept,...]`."""
-        return _Moved.apply(x.expand(*self.shape, *x.shape[2:]), self, False, None)
+        return _Moved.apply(x.expand(*self.shape, *x.shape[2:]), self.index, self.shape, False, None)
 
     def restored(self, x: Tensor, on_lost_gradient: Callable[[], None]) -> Tensor:
         """`[1,kept,H]` as `[B,S,H]`, with zeros for what was dropped. A gradient that comes for those is reported."""
-        return _Moved.apply(x, self, True, on_lost_gradient)
-
-    def move(self, x: Tensor, restore: bool) -> Tensor:
-        index = self.index.to(x.device)
-        if not restore:
-            return x.flatten(0, 1).index_select(0, index)[None].detach()
-        out = x.new_zeros(*self.shape, *x.shape[2:])
-        out.flatten(0, 1).index_copy_(0, index, x[0])
-        return out
+        x = x if self.copies is None else self.copies.spread(x.squeeze(0))[None]
+        return _Moved.apply(x, self.key_index, self.shape, True, on_lost_gradient)
 
 
 class _Moved(torch.autograd.Function):
     """Each direction is the other's gradient. Autograd's own would add with atomics, and could not watch the rest."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, batch: Batch, restore: bool, on_lost_gradient: Any) -> Tensor:
-        ctx.batch, ctx.restore, ctx.on_lost_gradient = batch, restore, on_lost_gradient
-        return batch.move(x, restore)
+    def forward(ctx: Any, x: Tensor, index: Tensor, shape: Any, restore: bool, on_lost_gradient: Any) -> Tensor:
+        ctx.index, ctx.shape, ctx.restore, ctx.on_lost_gradient = index.to(x.device), shape, restore, on_lost_gradient
+        if not restore:
+            return x.flatten(0, 1).index_select(0, ctx.index)[None].detach()
+        out = x.new_zeros(*shape, *x.shape[2:])
+        out.flatten(0, 1).index_copy_(0, ctx.index, x[0])
+        return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.restore:
-            _watch(upstream, ctx.batch.index.to(upstream.device), ctx.on_lost_gradient)
-        return _Moved.apply(upstream, ctx.batch, not ctx.restore, lambda: None), None, None, None
+            _watch(upstream, ctx.index, ctx.on_lost_gradient)
+        return _Moved.apply(upstream, ctx.index, ctx.shape, not ctx.restore, lambda: None), None, None, None, None
 
 
 def _watch(upstream: Tensor, index: Tensor, on_lost_gradient: Callable[[], None]) -> None:

@@ -42,15 +42,15 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.memory)
 
-    def arrange(self, batch: int, capacity: int, keep: bool = False) -> None:
-        """Make room for `capacity` tokens a row. `keep` carries the contents over, which no row has outgrown."""
+    def arrange(self, batch: int, capacity: int, keep: Tensor | None = None) -> None:
+        """Make room for `capacity` tokens a row. `keep` has for each row the old one whose contents it takes."""
         if self.shape == (batch, capacity):
             return
         for index, (heads, size, window) in enumerate(self.shapes):
             shape = torch.Size((2, batch, heads, min(capacity, window or capacity), size))
             if self.layers[index] is not None and self.layers[index].shape == shape:
                 continue
-            before, self.layers[index] = self.layers[index].clone() if keep else None, None
+            before, self.layers[index] = None if keep is None else self.layers[index][:, keep], None
             if self.memory[index].numel() < shape.numel():
                 self.moves += 1
                 self.memory[index] = self.memory[index].new_empty(0)  # the old goes before the new comes

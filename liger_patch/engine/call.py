@@ -41,7 +41,7 @@ class LayerCall:
     @cached_property
     def signature(self) -> tuple[Any, ...]:
         """All that a check or a graph of this call depends on, apart from the layer's input and the tokens' number."""
-        cos, sin, _ = self.positions
+        cos, sin, *_ = self.positions
         inputs = [(name, x.dtype, x.shape[1:], x.requires_grad) for name, x in self.inputs.items()]
         settings = self.dtype, self.recompute, self.outputs, cos.dtype, sin.dtype, cos.shape[2]
         return self.layer, settings, inputs, list(map(fingerprint, self.parameters.values()))
@@ -107,9 +107,10 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: LayerCall, matrix: Tensor, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Aliases, as torch's linear saves: a later `weight.data = ...` must not reach the backward pass.
-        ctx.save_for_backward(matrix, *call.positions, *map(Tensor.detach, tensors), *run.saved.values())
+        ctx.save_for_backward(matrix, *call.positions[:3], *map(Tensor.detach, tensors), *run.saved.values())
         ctx.call = replace(call, parameters={}, inputs={}, positions=None)  # type: ignore[arg-type]
         ctx.names, ctx.saved_names, ctx.shape = list(run.tensors), list(run.saved), x.shape
+        ctx.copies = call.positions.copies
         ctx.set_materialize_grads(False)
         return x.new_empty(x.shape), *(run.outputs[name].detach() for name in call.outputs)
 
@@ -121,7 +122,8 @@ class _Recorded(torch.autograd.Function):
             ctx.names,
             ctx.needs_input_grad,
         )
-        call = replace(ctx.call, parameters=dict(zip(names, rest, strict=False)), positions=Positions(cos, sin, ranges))
+        positions = Positions(cos, sin, ranges, ctx.copies)
+        call = replace(ctx.call, parameters=dict(zip(names, rest, strict=False)), positions=positions)
         saved = dict(zip(ctx.saved_names, rest[len(names) :], strict=True))
         needs = {name for name, needed in zip(names, wanted, strict=True) if needed}
         given = {name: each for name, each in zip(call.outputs, doutputs, strict=True) if each is not None}

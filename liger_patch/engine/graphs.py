@@ -9,13 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from liger_patch.engine import capture
 from liger_patch.engine.call import LayerCall, fingerprint, run_layer
+from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.ops.internal import first_order_only
 
@@ -24,6 +25,16 @@ MOST_WORK = 1e11
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
 _MAIN = ""  # the name of a layer's own input and output, among the side ones
+
+
+class Size(NamedTuple):
+    tokens: int
+    copies: int  # of keys, if rows share a prefix. Spare ones cost next to nothing, so there are few such sizes.
+
+    @classmethod
+    def holding(cls, tokens: int, copies: Copies | None) -> "Size":
+        size = capture.bucket(tokens)
+        return cls(size, 0 if copies is None else size << (len(copies.source) // size).bit_length())
 
 
 class TrainingGraphs:
@@ -45,7 +56,7 @@ class TrainingGraphs:
             if self.restarts == MOST_RESTARTS:
                 self.given_up = "the batches kept outgrowing them, or the parameters kept moving"
 
-    def claim(self, size: int) -> "_Claim | None":
+    def claim(self, size: Size) -> "_Claim | None":
         """The graphs of this size, for as long as the claim lives. None if they are in use or cannot be had."""
         with self.lock:
             if self.given_up or self.is_busy():
@@ -55,9 +66,9 @@ class TrainingGraphs:
                 if captured is None or size not in captured.sizes:
                     if not all(each.is_current() for each in self.templates):
                         return None
-                    if captured is None or captured.capacity < size:
+                    if captured is None or captured.capacity < size.tokens:
                         del captured  # a pool that grew with each size would keep the smaller blocks too
-                        captured = _Captured(self.templates, size)
+                        captured = _Captured(self.templates, size.tokens)
                     captured.capture(size)
             except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
                 self.given_up = f"their capture raised {type(error).__name__}"
@@ -95,13 +106,13 @@ class ForwardPass:
         same = index < len(self.expected) and self.expected[index].signature == signature
         self.seen.append(self.expected[index] if same else _Template(x, call, kind, signature))
         if same and index == 0 and _are_worth_capturing(self.expected):
-            self._claim()
+            self._claim(Size.holding(tokens, call.positions.copies))
         if not same or tokens != self.tokens:
             self.ticket = None
         if self.ticket is None:
             return run_layer(x, call)
         if is_new:
-            self.ticket.claim.captured.load_positions(kind, call.positions, x.shape[:2], self.size)
+            self.ticket.claim.captured.load_positions(kind, call.positions, x.shape[:2], self.ticket.claim.size)
         self.replayed += 1
         inputs, template = (x, *call.inputs.values()), self.expected[index]
         out, *outputs = _replay(self.ticket, index, call, *inputs, *(call.parameters[x] for x in template.trained))
@@ -115,11 +126,11 @@ class ForwardPass:
                 self.graphs.discard()
                 self.graphs.templates = self.seen
 
-    def _claim(self) -> None:
-        claim = self.graphs.claim(capture.bucket(self.tokens))
+    def _claim(self, size: Size) -> None:
+        claim = self.graphs.claim(size)
         if claim is not None and claim.captured.templates is self.expected:
             # Only saved tensors lead to the claim, so that a node which lives on in a kept loss holds nothing.
-            self.ticket, self.size = torch.empty(0), claim.size
+            self.ticket, self.size = torch.empty(0), size.tokens
             self.ticket.claim = claim
 
 
@@ -152,14 +163,18 @@ class _Captured:
     def __init__(self, templates: list[_Template], capacity: int) -> None:
         self.templates, self.capacity, self.pool = templates, capacity, capture.new_pool()
         self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
-        self.sizes: dict[int, list[_LayerGraphs]] = {}
+        self.sizes: dict[Size, list[_LayerGraphs]] = {}
+        self.copies: dict[Size, Copies] = {}
         self.inputs = [{name: self._rows_like(x) for name, x in each.inputs.items()} for each in templates]
         kinds = {each.kind: each.call.positions for each in templates}
-        self.positions = {kind: [self._rows_like(x) for x in positions] for kind, positions in kinds.items()}
+        self.positions = {kind: [self._rows_like(x) for x in positions[:3]] for kind, positions in kinds.items()}
         # What leaves a graph is copied at once, and so is a gradient that enters one. So all layers share these.
         self.shared: dict[Any, Tensor] = {}
 
-    def capture(self, size: int) -> None:
+    def capture(self, size: Size) -> None:
+        if size.copies:
+            like, lengths = self.inputs[0][_MAIN], (size.copies, size.copies, size.tokens + 1)
+            self.copies[size] = Copies(*(like.new_zeros(length, dtype=torch.int64) for length in lengths))
         layers = [_LayerGraphs(self, index, size) for index in range(len(self.templates))]
         with torch.no_grad():
             for each in layers:
@@ -172,14 +187,19 @@ class _Captured:
             each.saved = {}  # the graphs of other sizes may now take the same memory
         self.sizes[size] = layers
 
-    def load_positions(self, kind: int, positions: Positions, shape: torch.Size, size: int) -> None:
-        (batch, length), (cos, sin, ranges) = shape, positions
+    def load_positions(self, kind: int, positions: Positions, shape: torch.Size, size: Size) -> None:
+        (batch, length), (cos, sin, ranges, copies) = shape, positions
+        if copies is not None and kind == 0:  # a token that is filling has none
+            source, order, firsts = self.copies[size]
+            firsts.fill_(len(copies.source))
+            for buffer, values in zip((source.zero_(), order, firsts), copies, strict=True):
+                buffer[: len(values)] = values
         if ranges is None:
             ends = torch.arange(1, length + 1, device=cos.device, dtype=torch.int32)
             ranges = torch.nn.functional.pad(ends[:, None], (1, 0))
         starts = torch.arange(0, batch * length, length, device=cos.device, dtype=torch.int32)[:, None, None]
         for buffer, values in zip(self.positions[kind], (cos, sin, ranges + starts), strict=True):
-            _fill(buffer[:size], values.expand(batch, -1, -1))
+            _fill(buffer[: size.tokens], values.expand(batch, -1, -1))
 
     def _rows_like(self, x: Any) -> Tensor:
         return x.new_empty(self.capacity, x.shape[1])
@@ -191,11 +211,12 @@ class _LayerGraphs:
     replay_forward: Callable[[], None]
     replay_backward: Callable[[], None]
 
-    def __init__(self, captured: _Captured, index: int, size: int) -> None:
+    def __init__(self, captured: _Captured, index: int, size: Size) -> None:
         self.template = template = captured.templates[index]
-        self.index, self.size, self.capacity, self.shared = index, size, captured.capacity, captured.shared
-        self.inputs = {name: buffer[:size] for name, buffer in captured.inputs[index].items()}
-        positions = Positions(*(buffer[None, :size] for buffer in captured.positions[template.kind]))
+        self.index, self.size, self.capacity, self.shared = index, size.tokens, captured.capacity, captured.shared
+        self.inputs = {name: buffer[: self.size] for name, buffer in captured.inputs[index].items()}
+        cos, sin, ranges = (buffer[None, : self.size] for buffer in captured.positions[template.kind])
+        positions = Positions(cos, sin, ranges, captured.copies.get(size))
         side = {name: x for name, x in self.inputs.items() if name != _MAIN}
         self.call = replace(template.call, positions=positions, inputs=side)
         self.outputs = {_MAIN: self._rows(_MAIN, self.inputs[_MAIN])}  # and in turn their gradients
@@ -247,7 +268,7 @@ def _taken(buffer: Tensor, shape: tuple[int, ...], tokens: int) -> Tensor:
 class _Claim:
     captured: _Captured
     layers: list[_LayerGraphs]
-    size: int
+    size: Size
 
 
 class _Replayed(torch.autograd.Function):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.engine.blocks import Block
-from liger_patch.engine.linear import LoRA
+from liger_patch.engine.linear import DoRA, LoRA
 from liger_patch.engine.norm import NO_NORM, Norm
 from liger_patch.engine.run import Run, Unsupported
 
@@ -75,7 +75,8 @@ class Layer:
     @cached_property
     def adapters(self) -> list[LoRA]:
         groups = [group for step in self.steps for group in step.block.groups]
-        return [each for group in groups for each in group.linears if isinstance(each, LoRA)]
+        linears = [each.lora if isinstance(each, DoRA) else each for group in groups for each in group.linears]
+        return [each for each in linears if isinstance(each, LoRA)]
 
     @cached_property
     def adapter_names(self) -> list[str]:

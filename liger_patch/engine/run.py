@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from liger_patch.engine.prefixes import Copies
+
 
 class Unsupported(Exception):
     """The kernels cannot take a layer with these tensors. They trust every size that a `check` has passed."""
@@ -21,6 +23,7 @@ class Positions(NamedTuple):
     cos: Tensor
     sin: Tensor
     ranges: Tensor | None
+    copies: Copies | None = None  # if rows share a prefix: the ranges are then among these
 
 
 class State(Protocol):

@@ -24,6 +24,7 @@ class Options:
     cuda_graphs: bool = True
     fast_generate: bool = True
     softplus: bool = True
+    shared_prefix: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -9,7 +9,9 @@ if HAS_TRITON:
         dropout,
         experts,
         few_rows,
+        four_bit,
         gated_norm,
+        gather,
         glu,
         glu_product,
         head_rope,
@@ -24,6 +26,7 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "dropout", "experts", "few_rows", "gated_norm", "glu", "glu_product", "head_rope",
-        "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "attention", "cross_entropy", "dropout", "experts", "few_rows", "four_bit", "gated_norm", "gather", "glu",
+        "glu_product", "head_rope", "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus",
+        "sparsemax",
     ]

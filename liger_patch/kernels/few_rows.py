@@ -5,7 +5,7 @@ dimension, since one chain of matrix instructions could not keep up with the mem
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,12 +14,32 @@ from torch import Tensor
 
 from liger_patch import hardware
 from liger_patch.kernels.glu import activate, compile_joined
-from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, overlapping
+from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, overlapping, power_of_two
 from liger_patch.kernels.math import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from liger_patch.kernels.tiles import few_rows_tile
 
 MOST_ROWS = 32
+MOST_RANK = 128
 _compiled: set[tuple[Any, ...]] = set()
+
+
+class Adapted(NamedTuple):
+    """LoRA on each of a launch's weights, all of one rank."""
+
+    hidden: Tensor  # the low-rank activations, side by side
+    matrices: Sequence[Tensor]  # B
+    scale: float
+
+
+@triton.jit
+def _adapter(
+    hidden: tl.tensor, b: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: tl.tensor, width: tl.tensor,
+    RANK: tl.constexpr, PADDED: tl.constexpr, LOW: tl.constexpr,
+) -> tl.tensor:
+    rank = tl.arange(0, PADDED)
+    low = tl.load(hidden + rows[:, None] * LOW + rank, (rows < count)[:, None] & (rank < RANK), 0)
+    up = tl.load(b + columns * RANK + rank[:, None], (columns < width) & (rank < RANK)[:, None], 0)
+    return tl.dot(low, up.to(low.dtype))
 
 
 @triton.jit
@@ -35,12 +55,16 @@ def _chosen(first: tl.tensor, second: tl.tensor, third: tl.tensor, index: tl.ten
 @triton.jit(do_not_specialize=["count"])
 def few_rows_linear(
     out: tl.tensor, x: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, b0: tl.tensor, b1: tl.tensor,
-    b2: tl.tensor, count: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, OTHERS: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    b2: tl.tensor, hidden: tl.tensor, u0: tl.tensor, u1: tl.tensor, u2: tl.tensor, scale: tl.tensor, count: tl.tensor,
+    INNER: tl.constexpr, WIDTH: tl.constexpr, OTHERS: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr,
+    LOW: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    WARPS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:
-    """`w0` has `WIDTH` rows. `w1` is the up projection if there is an activation; else it and `w2` have `OTHERS`."""
-    tile, weight, bias, width, offset = tl.program_id(0), w0, b0, WIDTH, 0
+    """`w0` has `WIDTH` rows. `w1` is the up projection if there is an activation; else it and `w2` have `OTHERS`.
+
+    `u0` to `u2` are their adapters' B matrices, and `hidden` has `LOW` columns.
+    """
+    tile, weight, bias, width, offset, adapter, low = tl.program_id(0), w0, b0, WIDTH, 0, u0, hidden
     if OTHERS > 0:
         FIRST: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
         EACH: tl.constexpr = (OTHERS + COLUMNS - 1) // COLUMNS
@@ -50,6 +74,8 @@ def few_rows_linear(
         tile -= tl.where(index == 0, 0, FIRST + (index - 1) * EACH)
         if b0 is not None:
             bias = _chosen(b0, b1, b2, index)
+        if hidden is not None:
+            adapter, low = _chosen(u0, u1, u2, index), hidden + index * RANK
     rows, columns = tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
     starts = tl.minimum(columns, width - 1).to(tl.int64) * INNER
     if AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
@@ -70,10 +96,14 @@ def few_rows_linear(
         if ACTIVATION is not None:
             ups = tl.dot(values, tl.load(w1 + places, down < INNER, 0).to(values.dtype), ups)
     result = tl.sum(total, 0)
+    if hidden is not None:
+        result += scale * _adapter(low, adapter, rows, columns, count, width, RANK, PADDED, LOW)
     if b0 is not None:
         result += tl.load(bias + columns, columns < width, other=0).to(tl.float32)[None, :]
     if ACTIVATION is not None:
         up = tl.sum(ups, 0)
+        if hidden is not None:
+            up += scale * _adapter(hidden + RANK, u1, rows, columns, count, width, RANK, PADDED, LOW)
         if b0 is not None:
             up += tl.load(b1 + columns, columns < width, other=0).to(tl.float32)[None, :]
         result = activate(result, ACTIVATION)[0] * up
@@ -95,27 +125,29 @@ def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> bool:
     return True
 
 
-def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None) -> Tensor:
+def linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None = None
+) -> Tensor:
     """One linear; or three with their outputs side by side; or with an `activation`, the gated product of two."""
-    compile_for_every_batch(x, weights, biases, activation)
-    programs, width, arguments, options = _plan(x.shape[0], x, weights, biases, activation)
+    _compile_for_every_batch(x, weights, biases, activation, adapted)
+    programs, width, arguments, options = _plan(x.shape[0], x, weights, biases, activation, adapted)
     out = x.new_empty(x.shape[0], width)
     launch(few_rows_linear, programs, x.device, out, x, *arguments, **options)
     return out
 
 
-def compile_for_every_batch(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None
+def _compile_for_every_batch(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None
 ) -> None:
     """Get both tiles ready, and the activation that follows cuBLAS on more rows. Later calls only look that up."""
     first, device = weights[0], x.device
     key = (device, hardware.pretended, x.dtype, first.dtype, first.shape, weights[-1].shape, len(weights), activation,
-           biases[0] is None)
+           biases[0] is None, adapted and (adapted.matrices[0].dtype, adapted.hidden.shape[1]))
     if key in _compiled:
         return
     unused = nowhere(x.dtype, device)
     for count in (1, MOST_ROWS):
-        _, _, arguments, options = _plan(count, x, weights, biases, activation)
+        _, _, arguments, options = _plan(count, x, weights, biases, activation, adapted)
         compile_ahead(few_rows_linear, device, unused, unused, *arguments, **options)
     if activation is not None:
         compile_joined(first.shape[0], x.dtype, device, activation)
@@ -123,7 +155,8 @@ def compile_for_every_batch(
 
 
 def _plan(
-    count: int, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None
+    count: int, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None,
+    adapted: Adapted | None,
 ) -> tuple[int, int, tuple[Any, ...], dict[str, int]]:
     """For `count` rows like those of `x`: the programs, the output's width, the arguments after `x`, the options."""
     inner, width = x.shape[1], weights[0].shape[0]
@@ -131,5 +164,10 @@ def _plan(
     step_bytes = weights[0].element_size() * (2 if activation else 1)
     tile = few_rows_tile(count, inner, width + 2 * others, step_bytes, hardware.of(x.device))
     programs, absent = cdiv(width, tile["COLUMNS"]) + 2 * cdiv(others, tile["COLUMNS"]), [None] * (3 - len(weights))
-    arguments = (*weights, *absent, *biases, *absent, count, inner, width, others, activation)
+    lora: tuple[Any, ...] = (None,) * 5
+    ranks = 0, 0, 0
+    if adapted is not None:
+        lora, rank = (adapted.hidden, *adapted.matrices, *absent, adapted.scale), adapted.matrices[0].shape[1]
+        ranks = rank, max(16, power_of_two(rank)), adapted.hidden.shape[1]
+    arguments = (*weights, *absent, *biases, *absent, *lora, count, inner, width, others, *ranks, activation)
     return programs, width + 2 * others, arguments, tile | overlapping(x.device)

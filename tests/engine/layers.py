@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+import torch
+
 from liger_patch.engine.blocks import MLP, Attention
 from liger_patch.engine.call import LayerCall, reference, run_layer
 from liger_patch.engine.layer import Layer, Step
-from liger_patch.engine.linear import Dense, Group, LoRA
+from liger_patch.engine.linear import Dense, DoRA, FourBit, Group, LoRA
 from liger_patch.engine.norm import Norm
 from liger_patch.engine.run import Positions
 from liger_patch.testing.accuracy import assert_matches
-from tests.support import randn
+from tests.support import FP32, randint, randn
 
 GEMMA = (1e-3, 1.0, False)
 KINDS = {
@@ -21,12 +23,15 @@ KINDS = {
     "granite": {"size": 32, "scale": 0.22},
     "olmo2": {"size": 32, "qk": "all", "pre": False, "post": True, "norm": (1e-3, 0.0, False)},
     "smollm3": {"size": 32, "rotary": 0},
+    "qlora": {"size": 32, "bits": 4, "rank": 3, "bias": True},
+    "dora": {"size": 32, "dora": True, "rank": 3, "bias": True},
+    "qdora": {"size": 32, "dora": True, "bits": 4, "rank": 2},
 }
 
 
 def layer(
     dtype, size, *, hidden=72, length=37, bias=False, joined=False, rank=0, dropout=0.0, qk=None, rotary=None,
-    softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0,
+    softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0, bits=None, dora=False,
 ):  # fmt: skip
     """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once."""
     tensors, (q, kv, wide) = {}, (4 * size, 2 * size, 2 * hidden)
@@ -35,11 +40,20 @@ def layer(
         tensors[name] = randn(*shape, dtype=dtype, scale=scale or shape[-1] ** -0.5)
         return name
 
+    def quantised(name, rows, columns, bias):
+        parts = {f"{name}.values": randn(16, grad=False), f"{name}.scales": randn(rows * columns // 64, grad=False) / 8}
+        tensors.update(parts := {name: randint(256, rows * columns // 2).to(torch.uint8)} | parts)
+        return FourBit(tuple(parts), bias, (rows, columns), 64, FP32)
+
     def linear(name, rows, columns):
-        base = Dense(new(name, rows, columns), new(f"{name}.bias", rows) if bias else None)
+        own_bias = new(f"{name}.bias", rows) if bias else None
+        base = quantised(name, rows, columns, own_bias) if bits else Dense(new(name, rows, columns), own_bias)
         if not rank:
             return base
-        return LoRA(base, new(f"{name}.a", rank, columns), new(f"{name}.b", rows, rank), 0.5, dropout)
+        lora = LoRA(base, new(f"{name}.a", rank, columns), new(f"{name}.b", rows, rank), 0.5, dropout)
+        for each in base.names if dora else ():
+            tensors[each].requires_grad_(False)
+        return DoRA(lora, new(f"{name}.magnitude", rows, scale=1)) if dora else lora
 
     def group(columns, **rows):
         rows = {"".join(rows): sum(rows.values())} if joined else rows

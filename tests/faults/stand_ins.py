@@ -93,6 +93,13 @@ def attend_one(q, k, v, splits, sinks, starts, lengths, positions, position, sca
     return reference.decode_attention(q, k, v, scale, starts, lengths, position, window, softcap, sinks).contiguous()
 
 
+def gather(out, x, index, starts):
+    if starts is None:
+        return out.copy_(x[index])
+    owners = torch.searchsorted(starts, torch.arange(len(index)), right=True) - 1
+    return out.copy_(x.new_zeros(len(out) + 1, x.shape[1]).index_add(0, owners, x[index])[:-1])
+
+
 def on_memory_alone(function):
     """Like a kernel, it is seen by neither autograd nor autocast."""
 
@@ -109,6 +116,7 @@ KERNELS = {
     kernels.glu: {"forward_joined": glu, "backward_joined": glu_backward},
     kernels.head_rope: {"forward": rope_forward, "backward": rope_backward},
     kernels.attention: {"forward": attend, "backward_into": attend_backward, "attend_one": attend_one},
+    kernels.gather: {"rows_into": gather},
     kernels.few_rows: {"suits": lambda *_: False},
 }
 

@@ -118,6 +118,36 @@ def test_the_cache_grows_and_a_sliding_layer_keeps_its_window_alone(replays, mon
     assert [layer.shape[3] for layer in state_of(model.model).runners[0].cache.layers] == [5, 9]
 
 
+@pytest.mark.parametrize("options", [{}, {"shared_prefix": False}], ids=str)
+def test_each_prompt_is_prefilled_once(options, replays):
+    stock, model = tiny("gemma2"), patch(tiny("gemma2"), **options)
+    outputs = assert_generates_as_stock(stock, model, do_sample=True, num_return_sequences=3)
+    assert report(model).computed_tokens == (6 if options else 2) * 8 + 6 * 3
+    mask = torch.nn.functional.pad(prompts()["attention_mask"].repeat_interleave(3, 0), (0, 4), value=1)
+    assert_same(*({0: stock(each.sequences[:, -1:], mask, None, each[-1]).logits} for each in outputs))
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_finished_rows_are_not_computed(graphs, replays, monkeypatch):
+    monkeypatch.setattr(decode_runner, "FIRST_NEW_TOKENS", 4)  # so that the cache also grows afterwards
+    monkeypatch.setattr(decode_runner, "_capacity", lambda tokens: tokens)
+    options = {"do_sample": True, "eos_token_id": list(range(2, 16)), "max_new_tokens": 100, "num_return_sequences": 5}
+    stock, model = tiny(num_hidden_layers=1), patch(tiny(num_hidden_layers=1), cuda_graphs=graphs)
+    ours, theirs = (generate(each, **options) for each in (model, stock))
+    assert torch.equal(ours, theirs) and bool(replays) == graphs
+    assert report(model).computed_tokens - 2 * 8 < 0.7 * 10 * (ours.shape[1] - 8)
+
+
+@pytest.mark.parametrize("settings", [{}, {"r": 20}, {"rank_pattern": {"k_proj": 2}}], ids=str)
+def test_adapters_run_inside_a_steps_products(settings, launched):
+    stock = with_lora(tiny("qwen2", num_hidden_layers=1, layer_types=["full_attention"]).to(BF16), **settings).eval()
+    forced = [lambda sequences, scores: scores * 0 + (torch.arange(64, device=DEVICE) == 7)]
+    models = patch(copy.deepcopy(stock), cuda_graphs=False), stock, copy.deepcopy(stock).float()
+    found = [generate(each, prompts((20, 3), 20), logits_processor=forced, **DETAILED).logits for each in models]
+    assert_accurate(*map(torch.stack, found))
+    assert launched.count("few_rows_linear") == 3 * (6 if "rank_pattern" in settings else 8)
+
+
 def test_graphs_are_reused_and_bounded(replays, monkeypatch):
     monkeypatch.setattr(decode_runner, "MOST_GRAPHS", 2)
     stock, model, seen = tiny(num_hidden_layers=1), patch(tiny(num_hidden_layers=1)), []

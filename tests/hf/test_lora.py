@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from liger_patch import kernels, patch, report
-from liger_patch.hf.read import linear
+from liger_patch.hf.read import adapters
 from tests.hf.models import (
     assert_as_accurate_as_stock,
     assert_as_stock,
@@ -100,7 +100,7 @@ def test_switched_off(fused):
 
 def test_a_release_of_peft_with_other_maths_is_not_fused(fused, monkeypatch, caplog):
     forward = peft.tuners.lora.Linear.forward
-    monkeypatch.setattr(linear, "_verdicts", {})
+    monkeypatch.setattr(adapters, "_verdicts", {})
     monkeypatch.setattr(peft.tuners.lora.Linear, "forward", lambda self, x: forward(self, x) * 1.01)
     assert_as_stock(with_lora(tiny()))
     assert not fused and "differs from the formula" in caplog.text

@@ -57,7 +57,7 @@ CASES = {
     ),
     "is_causal in the config": Case(lambda: small(is_causal=False), fused=0, why="not causal", strict=True),
     "fp16 with fp32 adapters": Case(lambda: with_lora(small().to(FP16)), fused=0, why="without autocast", strict=True),
-    "dora": Case(lambda: with_lora(small(), use_dora=True), fused=0, why="use plain LoRA", strict=True),
+    "a bias": Case(lambda: with_lora(small(), lora_bias=True), fused=0, why="has a bias", strict=True),
     "a hook in a layer": Case(lambda: hooked("model.layers.1.mlp"), fused=1, why="mlp is hooked", strict=True),
     "a hook on the head": Case(lambda: hooked("lm_head"), why="lm_head is hooked", strict=True),
     "holes": Case(inputs=lambda: batch("holed") | {"use_cache": True}, fused=0, why="the mask has holes"),
@@ -98,7 +98,7 @@ def test_strict_raises_where_the_set_up_costs_speed(case):
         run()
 
 
-@pytest.mark.parametrize("name", ["dropout", "is_causal in the config", "fp16 with fp32 adapters", "dora", "lora"])
+@pytest.mark.parametrize("name", ["dropout", "is_causal in the config", "fp16 with fp32 adapters", "a bias", "lora"])
 def test_before_any_call_it_tells_what_training_would_run(name):
     said = report(patch(CASES[name].model()))
     assert said["layer"].modules == CASES[name].fused and CASES[name].why in str(said) and said.real_tokens is None

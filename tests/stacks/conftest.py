@@ -1,7 +1,7 @@
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.hf.conftest import replays  # noqa: F401
+from tests.hf.conftest import fused, replays  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

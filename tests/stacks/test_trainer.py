@@ -31,6 +31,7 @@ def test_evaluation_builds_logits_for_metrics_alone(tmp_path):
     with watch() as seen:
         loss = ours.evaluate()["eval_loss"]
     seen.assert_fused()
+    assert seen.layers == [14 + 5]
     stock.compute_metrics = ours.compute_metrics = real_spread
     expected = stock.evaluate()
     with watch() as seen:

@@ -64,7 +64,7 @@ class Attention(NamedTuple):
         kernels.head_rope.forward(qk, qk if self.norms_span_heads else qkv, *self._rotation(run, widths), *slots)
         if run.wanted:
             run.outputs.update(zip(KEYS_AND_VALUES, (_q_and_k(qk, widths)[1], columns(qkv, widths)[2]), strict=True))
-        q, k, v = self._heads(run, widths, run.save(f"{self.name}.qk", qk), qkv)
+        q, k, v = self._heads(run, widths, run.save(f"{self.name}.qk", qk), qkv, self._copied(run, widths, qk, qkv))
         # A plain matrix, as offloading does not keep strides.
         heads = self._attend(run, q, k, v).as_strided((len(qkv), widths[0]), (widths[0], 1))
         run.save(f"{self.name}.heads", heads)
@@ -76,9 +76,13 @@ class Attention(NamedTuple):
         if pending:
             pending(heads)
         widths, dqkv = self.widths(run), torch.empty_like(qkv)
-        (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv), self._heads(run, widths, qk, qkv)
+        copies, kv = run.positions.copies, self._copied(run, widths, qk, qkv)
+        dkv: Any = None if kv is None else torch.empty_like(kv)
+        (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv, dkv), self._heads(run, widths, qk, qkv, kv)
         dout, out = (self._split_heads(run, each, 0, widths[0]) for each in (dheads, heads))
         kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *self._masking(run))
+        if copies is not None:
+            copies.sum_into(dqkv[:, widths[0] :], dkv)
         for place, name in enumerate(KEYS_AND_VALUES, 1):
             if name in run.output_gradients:
                 columns(dqkv, widths)[place].add_(run.output_gradients[name])
@@ -94,13 +98,14 @@ class Attention(NamedTuple):
         def split(y: Tensor) -> Tensor:
             return y.reshape(run.rows, len(x) // run.rows, -1, self.head_size).transpose(1, 2)
 
-        (cos, sin, ranges), parts = run.positions, list(self.qkv.reference(run, x).split(self.widths(run), 1))
+        (cos, sin, ranges, copies), parts = run.positions, list(self.qkv.reference(run, x).split(self.widths(run), 1))
         for place, norm in enumerate(self.norms):
             parts[place] = norm.reference(run, parts[place].unflatten(1, (-1, len(run.tensors[norm.weight]))))
         q, k, v = map(split, parts)
         q, k = (each.to(v.dtype) for each in (reference.rope(q, k, cos, sin) if self.rotates else (q, k)))
         run.outputs.update(zip(KEYS_AND_VALUES, (y.transpose(1, 2).reshape(len(x), -1) for y in (k, v)), strict=True))
         k, v, _ = (k, v, None) if run.state is None else run.state.update(k, v)
+        k, v = (k, v) if copies is None else (k[:, :, copies.source], v[:, :, copies.source])
         heads = reference.attention(q, k, v, self.scale, ranges is None, None, self.softcap, None, ranges)
         return self.out.reference(run, heads.transpose(1, 2).reshape(len(x), -1))
 
@@ -122,20 +127,26 @@ class Attention(NamedTuple):
 
     def _rotation(self, run: Run, widths: list[int]) -> tuple[Tensor, Tensor, Any, Any, Any]:
         """The arguments that both passes of `kernels.head_rope` share."""
-        (cos, sin, _), size = run.positions, self.head_size
+        (cos, sin, *_), size = run.positions, self.head_size
         heads = widths[0] // size, widths[1] // size, size, cos.shape[2] if self.rotates else 0
         if self.norms_span_heads or not self.norms:
             return cos, sin, None, NO_NORM, heads
         return cos, sin, [run.tensors[norm.weight] for norm in self.norms], self.norms[0].settings, heads
 
-    def _heads(self, run: Run, widths: list[int], qk: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """q and k from the first matrix, and v from the second."""
-        q, kv, _ = widths
-        return (
-            self._split_heads(run, qk, 0, q),
-            self._split_heads(run, qk, q, kv),
-            self._split_heads(run, qkv, q + kv, kv),
-        )
+    def _copied(self, run: Run, widths: list[int], qk: Tensor, qkv: Tensor) -> Tensor | None:
+        """k and v side by side, with each row's own copy of a shared prefix. None if no prefix is shared."""
+        if (copies := run.positions.copies) is None:
+            return None
+        kv = qkv.new_empty(len(copies.source), 2 * widths[1])
+        for out, x in zip(kv.chunk(2, 1), (_q_and_k(qk, widths)[1], columns(qkv, widths)[2]), strict=True):
+            copies.spread_into(out, x)
+        return kv
+
+    def _heads(self, run: Run, widths: list[int], qk: Tensor, qkv: Tensor, kv: Tensor | None) -> list[Tensor]:
+        """q and k from the first matrix and v from the second, unless k and v have been copied to the third."""
+        q, width, _ = widths
+        places = ((qk, q), (qkv, q + width)) if kv is None else ((kv, 0), (kv, width))
+        return [self._split_heads(run, qk, 0, q), *(self._split_heads(run, x, start, width) for x, start in places)]
 
     def _split_heads(self, run: Run, matrix: Tensor, start: int, width: int) -> Tensor:
         """Those columns as a `[B,H,S,D]` view."""

@@ -30,6 +30,9 @@ class Dense(NamedTuple):
             if (x := run.tensors[name]).dtype != run.dtype and autocast_dtype(x) != run.dtype:
                 raise Unsupported(f"{name} is {x.dtype} and its input {run.dtype}", "train under autocast")
 
+    def matrix(self, run: Run, dtype: torch.dtype) -> Tensor:
+        return run.tensors[self.weight].to(dtype)
+
     def forward(self, run: Run, x: Tensor, y: Tensor, add: bool) -> None:
         linear_into(run, y, x, run.tensors[self.weight], run.tensors.get(self.bias), add)
 

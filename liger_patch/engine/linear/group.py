@@ -69,23 +69,28 @@ class Group:
 
     def deferred(self, run: Run, make_input: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`forward`, in two halves: now what the backward pass needs of it, and the rest when it is asked for."""
-        if self.adapters and self.adapters.key not in run.saved:
+        if self.adapters and run.state is None and self.adapters.key not in run.saved:
             self.adapters.hidden(run, x := make_input())
             return functools.partial(self.forward, run, x)
         return lambda: self.forward(run, make_input())
 
     def on_few_rows(self, run: Run, x: Tensor, activation: str | None = None) -> Tensor | None:
         """A decoding step's product, or with an `activation` the gated one. None where that kernel does not serve."""
-        if run.state is None or self.adapters or not self.weights:
+        if run.state is None or not self.weights:
             return None
         weights = [run.tensors[name] for name in self.weights]
         biases = [run.tensors.get(each.bias) for each in self.bases]
         if activation and len(weights) == 1:
+            if self.adapters:
+                return None
             weights, biases = weights[0].chunk(2), [None, None] if biases[0] is None else biases[0].chunk(2)
         one_or_qkv = len(weights) == 1 or (len(weights) == 3 and weights[1].shape == weights[2].shape)
-        if (activation or one_or_qkv) and kernels.few_rows.suits(x, weights, biases):
-            return kernels.few_rows.linear(x, weights, biases, activation)
-        return None
+        if not ((activation or one_or_qkv) and kernels.few_rows.suits(x, weights, biases)):
+            return None
+        adapted = self.adapters and self.adapters.on_few_rows(run, x, len(weights))
+        if self.adapters and not adapted:
+            return None
+        return kernels.few_rows.linear(x, weights, biases, activation, adapted)
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool = True) -> tuple[Any, Pending]:
         """The gradient of the input if that is needed, and those of the parameters once the input is there."""

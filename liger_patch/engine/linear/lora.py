@@ -1,7 +1,8 @@
 """LoRA on any linear. The adapters of a group run together, so that one product serves all their A matrices."""
 
+import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ SEED = "dropout_seed"  # among a run's saved tensors: the masks are drawn again 
 
 
 class LoRA(NamedTuple):
-    base: Linear
+    base: Any  # a `Linear`. Under DoRA it also has a `bias`, and gives its weight as a `matrix`
     a: str
     b: str
     scale: float
@@ -62,7 +63,7 @@ class Adapters:
             if not self.drops:
                 return product_into(hidden, x, a.t())
             for each, part, own in zip(self.members, columns(hidden, ranks), a.split(ranks), strict=True):
-                product_into(part, _dropped(run, each, torch.empty_like(x), x), own.t())
+                product_into(part, dropped(run, each, torch.empty_like(x), x), own.t())
         return run.saved[self.key]
 
     def forward(self, run: Run, x: Tensor, ys: Sequence[Tensor]) -> None:
@@ -70,6 +71,17 @@ class Adapters:
         parts = columns(self.hidden(run, x), self._ranks(run))
         for place, each, part in zip(self.places, self.members, parts, strict=True):
             product_into(ys[place], part, run.adapter(each.b, ys[place].shape[1]).t(), scale=each.scale)
+
+    def on_few_rows(self, run: Run, x: Tensor, linears: int) -> Any:
+        """What a decoding step's kernel adds to its product. None unless all the `linears` have like adapters."""
+        (a, b), unbiased = ([run.tensors[each[place]] for each in self.members] for place in (1, 2)), [None] * linears
+        kinds = {(each.scale, len(matrix)) for each, matrix in zip(self.members, a, strict=True)}
+        if self.drops or len(a) != linears or len(kinds) > 1 or len(a[0]) > kernels.few_rows.MOST_RANK:
+            return None
+        if not kernels.few_rows.suits(x, a + b, unbiased * 2):
+            return None
+        a += a[1:] * (linears == 2)  # the kernel takes one matrix or three
+        return kernels.few_rows.Adapted(kernels.few_rows.linear(x, a, [None] * len(a), None), b, self.members[0].scale)
 
     def hidden_gradient(self, run: Run, dys: Sequence[Tensor]) -> Tensor:
         """It also takes the gradients of the B matrices."""
@@ -89,7 +101,7 @@ class Adapters:
         for index, (each, dpart, own) in enumerate(
             zip(self.members, columns(dhidden, ranks), a.split(ranks), strict=True)
         ):
-            _dropped(run, each, dx, product_into(torch.empty_like(dx), dpart, own), add=index > 0)
+            dropped(run, each, dx, product_into(torch.empty_like(dx), dpart, own), add=index > 0)
 
     def trains(self, run: Run) -> bool:
         return any(each.a in run.needs for each in self.members)
@@ -100,7 +112,7 @@ class Adapters:
             return
         for each, dpart in zip(self.members, columns(dhidden, self._ranks(run)), strict=True):
             if each.a in run.needs:
-                matrix_gradient(run, each.a, dpart, _dropped(run, each, torch.empty_like(x), x) if self.drops else x)
+                matrix_gradient(run, each.a, dpart, dropped(run, each, torch.empty_like(x), x) if self.drops else x)
 
     def _ranks(self, run: Run) -> list[int]:
         return [run.tensors[each.a].shape[0] for each in self.members]
@@ -110,7 +122,8 @@ class Adapters:
         return ranks, run.adapter(self.names[0], sum(ranks))
 
 
-def _dropped(run: Run, adapter: LoRA, out: Tensor, x: Tensor, add: bool = False) -> Tensor:
+def dropped(run: Run, adapter: LoRA, out: Tensor, x: Tensor, add: bool = False) -> Tensor:
+    """Write `x` under the adapter's mask into `out`. The mask is the same in every pass of a call."""
     if SEED not in run.saved:
         run.saved[SEED] = torch.randint(2**62, (1,), device=x.device)
-    return kernels.dropout.apply(out, x, run.saved[SEED], run.adapters.index(adapter.a), adapter.dropout, add)
+    return kernels.dropout.apply(out, x, run.saved[SEED], zlib.crc32(adapter.a.encode()) >> 1, adapter.dropout, add)

@@ -17,8 +17,8 @@ from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
 from liger_patch.hf.plan.state import record_of
+from liger_patch.hf.read.adapters import is_lora
 from liger_patch.hf.read.attention import dropout_of
-from liger_patch.hf.read.linear import is_lora
 from liger_patch.hf.read.mlp import activation_of
 from liger_patch.ops.internal import LARGEST_HEAD
 
@@ -46,7 +46,7 @@ class Entry:
 class Report:
     entries: tuple[Entry, ...]
     real_tokens: int | None = None  # of the last call; None before any, or if its mask does not tell them
-    computed_tokens: int | None = None  # with the padding that was kept, and the filling of a CUDA graph
+    computed_tokens: int | None = None  # with kept padding and a CUDA graph's filling, and a shared prefix once
 
     def __getitem__(self, part: str) -> Entry:
         for entry in self.entries:
@@ -91,6 +91,10 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     if liger_kernel.is_applied(model):  # any other reason is likely a symptom of that
         entries |= {part: replace(entries[part], notes=(liger_kernel.REASON,)) for part in placements}
     found = list(entries.values())
+    if (last := describer.last) and "shared_prefix" in last.decisions:  # its rows had one
+        fallback = last.decisions["shared_prefix"][None]
+        running = replace(entries["attention"], part="shared_prefix", modules=1, notes=())
+        found.append(Entry(title, "shared_prefix", 0, None, None, (str(fallback),)) if fallback else running)
     if adapted := sum(map(is_lora, model.modules())):
         found.append(describer.lora(adapted, entries["layer"]))
     if "_liger_generates" in vars(model) and placements.get("layer", Placement()).modules:

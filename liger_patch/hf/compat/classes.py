@@ -1,5 +1,7 @@
 """Telling our subclasses, which `install.swap` puts onto modules, from the stock classes below them."""
 
+import functools
+import inspect
 from typing import Any
 
 from torch import nn
@@ -40,6 +42,14 @@ def unwrapped(method: Any) -> Any:
     while getattr(getattr(method, "__code__", None), "co_name", None) == "forward_with_checkpointing":
         method = method.__wrapped__
     return method
+
+
+def as_forward_of(stock: Any, forward: Any) -> Any:
+    """For a model's `forward`, which accelerate's autocast wrapper keeps for good, and so must stay right by itself."""
+    functools.update_wrapper(forward, stock.forward)
+    del forward.__wrapped__  # accelerate undoes its wrapper by following that, and must stop here
+    vars(forward).update(__signature__=inspect.signature(stock.forward), _liger_reads_options=True)
+    return forward
 
 
 def shallow_copy(module: nn.Module, cls: Any = None, **changes: Any) -> Any:

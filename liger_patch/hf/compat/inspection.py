@@ -1,7 +1,6 @@
 """Whether a module is no more than it seems, so that a fused path may go around it."""
 
 import functools
-import inspect
 import types
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 
-from liger_patch.hf.compat import hub_kernels
+from liger_patch.hf.compat import hub_kernels, trl
 from liger_patch.hf.compat.classes import is_attached, runs_ours, stock_class, unwrapped
 from liger_patch.hf.compat.provenance import home_of
 
@@ -47,26 +46,10 @@ def reaches_class_forward(module: nn.Module) -> bool:
 
 def _behind_autocast(forward: Any) -> tuple[Any, bool]:
     """What accelerate's mixed precision wraps, and whether it does."""
-    forward = outer = _behind_trls_head(forward)
+    forward = outer = trl.behind_head(forward)
     while home_of(forward) in _AUTOCAST and hasattr(forward, "__wrapped__"):
-        forward = _behind_trls_head(forward.__wrapped__)
+        forward = trl.behind_head(forward.__wrapped__)
     return forward, forward is not outer
-
-
-def has_trls_head(model: nn.Module) -> bool:
-    forward = vars(model).get("forward")
-    while forward is not None and not home_of(forward).startswith("trl."):
-        forward = getattr(forward, "__wrapped__", None)
-    return forward is not None
-
-
-def _behind_trls_head(forward: Any) -> Any:
-    """TRL's trainers wrap a model's `forward`, and hand on every call that does not ask for their own loss head."""
-    while inspect.isroutine(forward) and home_of(forward).startswith("trl."):
-        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
-            break
-        forward = inner
-    return forward
 
 
 def is_unhooked(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_patch.engine import capture
-from liger_patch.engine.batch import Batch
+from liger_patch.engine.batch import Batch, upload
 from liger_patch.engine.cache import KVCache, LayerShape
 from liger_patch.engine.call import LayerCall, fingerprint
 from liger_patch.engine.decoding import Decoding, first_norm
@@ -23,9 +23,11 @@ from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.generate import has_long_rope, outside_the_layers
 from liger_patch.hf.plan.state import state_of
 
-MOST_GRAPHS = 8
+MOST_GRAPHS = 16
+LEAST_STEPS_FOR_A_GRAPH = 64  # that may still come, if finished rows are to be worth a capture
 MOST_IDLE_SHARE = 0.1  # of the device's memory: a larger cache is freed when its call ends
 FIRST_NEW_TOKENS = 512  # `max_new_tokens` is often far more than will come, so the cache starts with these and grows
+_PEFTS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "token_indices")
 _CHANGED = "a layer was hooked or replaced during generate(); patch with fast_generate=False"
 
 
@@ -56,12 +58,15 @@ class DecodeRunner:
 
     def __init__(self) -> None:
         self.last_step: Any = None  # an event: that step outlasts its call, and the next may be on another stream
+        self.pool: Any = None
+        self.pool_holder: Any = (
+            None  # a pool ends with its last graph, and a new one empties torch's cache
+        )
         self.reset()
 
     def reset(self) -> None:
         self.signature: Any = None
         self.cache: Any = None
-        self.pool: Any = None
         self.frequencies: Any = None  # LongRoPE's, as the prompt chose them
         self.given_up: str | None = None  # why its steps run without graphs
         self.current: _Step | None = None
@@ -81,8 +86,31 @@ class DecodeRunner:
             chosen = self.model.base_model.rotary_emb.inv_freq
             self.frequencies = chosen.clone() if self.frequencies is None else self.frequencies.copy_(chosen)
         self.start = torch.stack([prompt["position_ids"][:, -1].expand(rows).long(), counts])
-        self.steps, self.current = 0, None
+        self.steps, self.current, self.computed_tokens = 0, None, rows * length
+        self.active: Tensor | None = None  # the caller's rows that still run, once some do not
+        self.places = list(range(rows))  # the same, on the host
         return logits
+
+    def repeat_rows(self, rows: list[int]) -> None:
+        """After a prefill of the distinct prompts: which of them each of the caller's rows has."""
+        self._keep(rows)
+        self.places = list(range(len(rows)))
+
+    def retire(self, finished: list[bool], graphed: bool) -> None:
+        """Go on without rows that have finished, once that halves the batch. Their logits are zeros from then on."""
+        order = sorted(range(len(self.places)), key=lambda row: finished[self.places[row]])
+        size = 1 << (sum(not finished[place] for place in self.places) - 1).bit_length()
+        needs_graph = graphed and (size, self.cache.shape[1], self.cache.moves) not in self.graphs
+        if 2 * size > len(order) or (needs_graph and self.most - self.length - self.steps < LEAST_STEPS_FOR_A_GRAPH):
+            return
+        self._keep(order[:size])
+        self.places = [self.places[row] for row in order[:size]]
+        self.active = upload(self.places, self.cache.device)
+
+    def _keep(self, rows: list[int]) -> None:
+        index = upload(rows, self.cache.device)
+        self.cache.arrange(len(rows), self.cache.shape[1], index)
+        self.start, self.current = self.start[:, index], None
 
     def make_room(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
         """At the prompt's first layer. The dtype shows only there, as accelerate puts its autocast inside the call."""
@@ -96,15 +124,19 @@ class DecodeRunner:
         """The logits after one more token a row. The next step overwrites them."""
         (rows, capacity), graphed = self.cache.shape, graphed and not self.given_up
         if self.length + self.steps == capacity:
-            self.cache.arrange(rows, _capacity(min(self.most, capacity + max(capacity // 2, FIRST_NEW_TOKENS))), True)
+            capacity = _capacity(min(self.most, capacity + max(capacity // 2, FIRST_NEW_TOKENS)))
+            self.cache.arrange(rows, capacity, torch.arange(rows, device=tokens.device))
             self.current = None
         if self.current is None or graphed != bool(self.current.replay):
             self.current = self._step_for(graphed)
             self.current.state.copy_(self.start + self.steps)
-        self.steps += 1
-        self.current.tokens.copy_(tokens[:, None])
+        self.steps, self.computed_tokens = self.steps + 1, self.computed_tokens + rows
+        self.current.tokens.copy_((tokens if self.active is None else tokens[self.active])[:, None])
         self.current.replay() if self.current.replay else self.current.run(self)
-        return self.current.logits
+        logits = self.current.logits
+        if self.active is None:
+            return logits
+        return logits.new_zeros(len(tokens), logits.shape[1]).index_copy_(0, self.active, logits)
 
     def forward(self, inputs: dict[str, Tensor], batch: Batch, counts: Tensor, is_prompt: bool) -> Tensor | None:
         """The last position's logits, or None if a layer did not run on the cache."""
@@ -138,9 +170,10 @@ class DecodeRunner:
         if step is None:
             step, self.pool = _Step(self.start), self.pool or capture.new_pool()
             try:
-                step.replay = capture.capture(functools.partial(step.run, self), self.pool)
+                step.replay = self.pool_holder = capture.capture(functools.partial(step.run, self), self.pool)
             except RuntimeError as error:  # no memory for a pool, or code that waits for the device
-                self.given_up, self.graphs, self.pool = f"their capture raised {type(error).__name__}", {}, None
+                self.given_up, self.graphs = f"their capture raised {type(error).__name__}", {}
+                self.pool = self.pool_holder = None
                 return _Step(self.start)
         valid = [(other, graph) for other, graph in self.graphs.items() if other[2] == key[2]]
         self.graphs = dict([*valid, (key, step)][-MOST_GRAPHS:])
@@ -149,12 +182,13 @@ class DecodeRunner:
     def _signature(self) -> Any:
         """All that a graph has built in: addresses, and plain settings such as a scale or a cap."""
         model, decoder = self.model, self.model.base_model
-        modules = [model.lm_head, *(each for _, each in outside_the_layers(decoder))]
+        modules = [*model.lm_head.modules(), *(each for _, each in outside_the_layers(decoder))]
         holders = [each for each in modules if not (has_long_rope(decoder) and each is decoder.rotary_emb)]
         tensors = [fingerprint(x) for each in holders for x in (*each.parameters(), *each.buffers())]
         kinds = [(type(each), each.training and "Dropout" in type(each).__name__) for each in modules]
         owners: list[nn.Module] = [*modules, decoder, model.config]
         numbers = [(name, x) for each in owners for name, x in vars(each).items() if type(x) in (int, float)]
+        numbers += [(name, repr(vars(each)[name])) for each in modules for name in _PEFTS if name in vars(each)]
         modes = "forward" in vars(model), torch.is_inference_mode_enabled(), capture.matmul_settings()
         return [call.signature for call in self.layers], self.windows, tensors, numbers, kinds, modes
 

@@ -77,23 +77,33 @@ def _generate(
     if fallback := decide.of_call(model, tokens, generation_config, stopping_criteria, cache, inputs):
         return fallback
     (rows, length), most_new = tokens.shape[:2], stopping_criteria.max_length - input_ids.shape[1]
-    real = HostInputs(inputs.get("attention_mask"), None).values("mask")
+    on_host = HostInputs(inputs.get("attention_mask"), positions, tokens=tokens if rows > 1 else None)
+    real = on_host.values("mask")
     positions = torch.arange(length, device=tokens.device)[None] if positions is None else positions
     if fallback := decide.of_prompts(model, real, positions, most_new):
         return fallback
 
-    batch = Batch((rows, length), tokens.device, None if real is None or real.all() else real, None)
     prompt = {"input_ids" if embeddings is None else "inputs_embeds": tokens, "position_ids": positions}
+    firsts, repeats = _distinct_rows(on_host, rows)
+    if len(firsts) < rows and not decide.are_rows_alike(model):
+        firsts = [*range(rows)]
+    if len(firsts) < rows:
+        prompt = {name: x.expand(rows, -1)[firsts] for name, x in prompt.items()}
+    batch = Batch((len(firsts), length), tokens.device, None if real is None or real.all() else real[firsts], None)
     windows = [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
     with decode_runner.borrowed(model, plan, layers) as runner:
         if (logits := runner.prefill(prompt, batch, windows, most_new)) is None:
             return logged("a layer did not run fused")
+        if len(firsts) < rows:
+            runner.repeat_rows(repeats)
+            logits = logits[repeats]
         graphed = vars(model)["_liger_generates"] == "graphs" and capture.available(tokens.device)
         step: Callable[..., Tensor] = functools.partial(runner.step, graphed=graphed)
         if any(map(_may_change_the_model, (*logits_processor, *stopping_criteria, streamer))):
             step = _watchful_step(model, runner, graphed)
+        retire = functools.partial(runner.retire, graphed=graphed)
         made = token_loop.generate(
-            input_ids, logits, step, logits_processor, stopping_criteria, generation_config, streamer
+            input_ids, logits, step, retire, logits_processor, stopping_criteria, generation_config, streamer
         )
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         plan.decide("generate", None)
@@ -101,11 +111,21 @@ def _generate(
         plan.decide("graphs", ungraphed if graphed else expected("cuda_graphs=False, or they cannot be captured here"))
         plan.decide("padding_free", None if batch.real is None else expected("the call has a cache"))
         plan.real_tokens = (rows * length if real is None else int(real.sum())) + rows * steps
-        plan.computed_tokens = rows * (length + runner.steps)
+        plan.computed_tokens = runner.computed_tokens
         if not generation_config.return_dict_in_generate:
             return made.sequences
         runner.export(cache, steps, length + steps)
         return GenerateDecoderOnlyOutput(**made._asdict(), **{cache_name: cache})
+
+
+def _distinct_rows(inputs: HostInputs, rows: int) -> tuple[list[int], list[int]]:
+    """The first row with each prompt, and for each row its prompt's place among those."""
+    if inputs.values("tokens") is None:
+        return [*range(rows)], []
+    parts = [x for x in map(inputs.values, ("tokens", "mask", "positions")) if x is not None and len(x) == rows]
+    keys, places = [b"".join(x[row].tobytes() for x in parts) for row in range(rows)], dict[bytes, int]()
+    repeats = [places.setdefault(key, len(places)) for key in keys]
+    return [repeats.index(place) for place in range(len(places))], repeats
 
 
 def _may_change_the_model(callback: Any) -> bool:

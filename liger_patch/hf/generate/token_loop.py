@@ -34,12 +34,16 @@ def generate(
     sequences: Tensor,
     logits: Tensor,
     step: Callable[[Tensor], Tensor],
+    retire: Callable[[list[bool]], None],
     processors: Any,
     criteria: Any,
     config: Any,
     streamer: Any,
 ) -> Generated:
-    """`logits` are those after the prompt, and `step` gives those after one more token a row."""
+    """`logits` are those after the prompt, and `step` gives those after one more token a row.
+
+    `retire` is told which rows have finished, if nothing can see their logits.
+    """
     device, prompt = sequences.device, sequences.shape[1]
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw: Any = () if config.return_dict_in_generate and config.output_logits else None
@@ -67,6 +71,8 @@ def generate(
             logits = step(sequences[:, -1] if pad_is_token else chosen)
         if looks and ((end := watch.receive(streamer)) or last):
             break
+        if looks and may_overrun and pad is not None:
+            retire(watch.finished)
     if streamer is not None:
         streamer.end()
     return Generated(sequences[:, :end].contiguous(), scores, raw)
@@ -97,6 +103,7 @@ class _Watch:
         if streamer is not None:
             streamer.put(tokens.clone())  # type: ignore[union-attr]  # off the pinned memory
         for rows, step in zip(finished.tolist(), steps, strict=True):  # type: ignore[union-attr]
+            self.finished: list[bool] = rows
             if all(rows):
                 if self.generator is not None and step is not steps[-1]:
                     self.generator.set_state(step[2])

@@ -6,8 +6,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from liger_patch.hf.compat.checkpointing import FUNCTION
+from liger_patch.hf.compat.classes import stock_class
 from liger_patch.hf.families import Family
 from liger_patch.hf.install.swap import attach, detach
+from liger_patch.hf.modules import classifier, trl
 from liger_patch.hf.plan.placement import Placement, classes, decoders, stranger_among
 from liger_patch.hf.plan.state import Record, state_of
 
@@ -34,13 +36,18 @@ def install(
         attach(module, ("attention", module in rope, module in attention, normalizer, family.rope))
     drops_padding = bool(taking("padding_free")) and options.padding_free
     for module in decoders(model, family) if attention else ():
-        attach(module, ("decoder", drops_padding, options.cuda_graphs, any_shape, mask_positions))
+        settings = drops_padding, options.cuda_graphs, any_shape, mask_positions, options.shared_prefix
+        attach(module, ("decoder", *settings))
         state_of(module)
     if taking("loss") or (attention and hasattr(model, "lm_head")):
         checked = stranger_among(model, classes(family, "loss")) is None
         attach(model, ("head", checked))
+        if "forward" in vars(model):  # the trainer came first
+            vars(model)["forward"] = trl.with_labels_told(model, model.forward)
         if options.fast_generate and checked and taking("layer") and any_shape:
             model._liger_generates = "graphs" if options.cuda_graphs else "launches"
+    if drops_padding and attention and classifier.fits(stock_class(type(model))):
+        attach(model, ("classifier",))
     if taking("loss"):
         model._liger_loss = "linear_cross_entropy" if options.fused_linear_cross_entropy else "cross_entropy"
     for module in model.modules():

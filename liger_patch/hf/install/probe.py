@@ -113,13 +113,15 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     farthest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 8
     tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
     real = torch.stack([position >= 2, position < 4])
-    batches = (
+    batches: tuple[dict[str, Any], ...] = (
         {"labels": tokens, "attention_mask": real.long(), "position_ids": position[None] + max(farthest - 8, 0)},
         {"labels": tokens, "position_ids": (position % 5)[None]},
         {"labels": tokens.masked_fill(~real | (position == 2), -100), "attention_mask": real.long()},  # can be dropped
     )
-    outputs = [model(input_ids=tokens, use_cache=False, **batch) for batch in batches]
-    loss = outputs[0].loss + outputs[1].loss + outputs[2].loss
+    alike = tokens.where(position > 4, tokens[:1])
+    batches += ({"input_ids": alike, "labels": alike},)  # shares a prefix
+    outputs = [model(**{"input_ids": tokens, "use_cache": False} | batch) for batch in batches]
+    loss: Any = sum(output.loss for output in outputs)
     parameters = [each for each in model.parameters() if each.requires_grad and not each.is_meta]
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     logits = [output.logits.detach().clone() for output in outputs]
@@ -128,7 +130,7 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
         name = next((name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters), "cache")
         continued = model(input_ids=tokens[:, 5:], **{name: cache}).logits
         trained = [_in_training(model, tokens)] if also_training else []
-    return [loss.detach(), logits[0], logits[1], logits[2][real], continued, *gradients, *trained]
+    return [loss.detach(), logits[0][:, :-1], logits[1], logits[2][real], continued, *gradients, *trained]
 
 
 def _in_training(model: Any, tokens: Tensor) -> Tensor:

@@ -62,6 +62,9 @@ def _attend(
     fallback = decide.of_module(module, mask, keywords, keywords.get("dropout", 0), call and call.not_causal)
     if call is not None:
         call.plan.decide("attention", fallback, module)
+        if call.copies is not None:
+            k, v = (call.copies.spread(x.squeeze(0).transpose(0, 1).flatten(1)) for x in (k, v))
+            k, v = (x.view(1, len(x), -1, q.shape[3]).transpose(1, 2) for x in (k, v))
     if fallback is None:
         settings = {
             "scale": keywords.get("scaling"),

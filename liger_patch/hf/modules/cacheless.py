@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from liger_patch.engine.batch import Batch
-from liger_patch.hf.plan import packing, padding
+from liger_patch.engine.prefixes import find_owners
+from liger_patch.hf.plan import packing, padding, prefixes
 from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.decisions import Fallback, expected
 from liger_patch.hf.plan.state import State
 from liger_patch.hf.read.attention import follows_length, loaded_with_flash
 from liger_patch.hf.read.inputs import HostInputs, asks_for
@@ -19,9 +21,7 @@ from liger_patch.log import warn_once
 def run(decoder: Any, forward: Any, call: Call, state: State, arguments: dict[str, Any], as_if_cached: bool) -> Any:
     """`as_if_cached` says that stock would have built a cache, and so would not look for packed documents."""
     mask, positions, plan = arguments.get("attention_mask"), arguments.get("position_ids"), call.plan
-    inputs = (
-        call.inputs if call.inputs is not None and call.inputs.covers(mask, positions) else HostInputs(mask, positions)
-    )
+    inputs = call.inputs if call.inputs is not None and call.inputs.covers(arguments) else HostInputs.of(arguments)
     # All that needs no values comes first, while the device may still be busy with the step before.
     if arguments.get("inputs_embeds") is None:  # in the caller's shape, on which a hook such as NEFTune's depends
         arguments |= {"inputs_embeds": decoder.embed_tokens(arguments["input_ids"]), "input_ids": None}
@@ -31,14 +31,23 @@ def run(decoder: Any, forward: Any, call: Call, state: State, arguments: dict[st
 
     batch = _batch(decoder, x, inputs, as_if_cached)
     plan.real_tokens = plan.computed_tokens = x.shape[0] * x.shape[1]
+    if batch.real is not None:
+        plan.real_tokens = int(batch.real.sum())
+    owners = _owners(decoder, batch, call, inputs, arguments, fallback if batch.real is not None else None)
+    if owners is not None and batch.real is None:
+        batch, fallback = Batch(batch.shape, x.device, np.ones(batch.shape, bool), None), None
     if batch.real is None:
         plan.decide("padding_free", None)
     else:
-        plan.real_tokens, needed = int(batch.real.sum()), _needed_padding(decoder, batch, call, inputs)
-        tokens = int((batch.real | needed).sum())
-        if plan.decide("padding_free", fallback or padding.of_gain(decoder, x, tokens)) and tokens < batch.real.size:
-            batch.drop_padding(needed)
-            plan.computed_tokens = tokens
+        needed = _needed_padding(decoder, batch, call, inputs)
+        keys = int((batch.real | needed).sum())
+        tokens = keys - (0 if owners is None else int((owners != np.arange(len(owners))).sum()))
+        fallback = fallback or padding.of_gain(decoder, x, tokens, keys)
+        if owners is not None:
+            plan.decide("shared_prefix", fallback)
+        if plan.decide("padding_free", fallback) and tokens < batch.real.size:
+            batch.drop_padding(needed, owners)
+            plan.computed_tokens, call.copies = tokens, batch.copies
     if batch.token_index is None:
         return forward(decoder, **arguments | ({} if batch.has_holes() else {"attention_mask": batch}))
 
@@ -66,6 +75,21 @@ def _batch(decoder: Any, x: Tensor, inputs: HostInputs, as_if_cached: bool) -> B
             else:
                 packing.warn(packing.MASK_OR_CACHE)
     return Batch((x.shape[0], x.shape[1]), x.device, real if padded else None, starts)
+
+
+def _owners(
+    decoder: Any, batch: Batch, call: Call, inputs: HostInputs, arguments: dict[str, Any], kept: Fallback | None
+) -> Any:
+    """Which place computes each one, if the rows share enough and may. `kept` is why the padding must stay."""
+    tokens, positions = inputs.values("tokens"), inputs.values("positions")
+    if not decoder._liger_shares_prefixes or tokens is None or batch.starts is not None or batch.has_holes():
+        return None
+    real = np.ones(batch.shape, bool) if batch.real is None else batch.real
+    found = find_owners(tokens, np.arange(batch.shape[1]) if positions is None else positions, real)
+    if (found != np.arange(len(found))).sum() <= prefixes.LEAST_SHARE * real.sum():
+        return None
+    fallback = expected(kept.why, kept.remedy) if kept else prefixes.of_call(decoder, call.structure, arguments)
+    return found if call.plan.decide("shared_prefix", fallback) else None
 
 
 def _needed_padding(decoder: Any, batch: Batch, call: Call, inputs: HostInputs) -> Any:

@@ -12,7 +12,8 @@ from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.provenance import callees
 from liger_patch.hf.compat.rebinding import rebind
-from liger_patch.hf.modules import cacheless, dense_masks, masks
+from liger_patch.hf.compat.trl import distilling_trainer
+from liger_patch.hf.modules import cacheless, dense_masks, masks, trl
 from liger_patch.hf.plan import attention, flash, layer, packing, padding
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
@@ -26,6 +27,7 @@ def members(
     cuda_graphs: bool = True,
     any_shape: bool = True,
     mask_positions: tuple[str, ...] = (),
+    shares_prefixes: bool = True,
 ) -> dict[str, Any]:
     """`any_shape` says that the decoder treats each token alone, apart from attention and its positions.
 
@@ -44,7 +46,7 @@ def members(
             return (compact if _compiles_with_compact_masks(self, arguments) else stock.forward)(self, *args, **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             return stock.forward(self, *args, **kwargs)  # which raises
-        call, state = call or Call(new_plan(self)), state_of(self)
+        call, state = call or _own_call(self), state_of(self)
         call.structure, state.last = state.structure(self), call.plan
         if call.decoding is not None:
             return compact(call.decoding.decoder(self), **arguments, **{KEYWORD: call})
@@ -87,9 +89,18 @@ def members(
         "_apply": _apply,
         "__setstate__": __setstate__,
         "_liger_drops_padding": drops_padding,
+        "_liger_shares_prefixes": shares_prefixes and bool(drops_padding),
         "_liger_any_shape": any_shape,
         "_liger_mask_positions": mask_positions,
     }
+
+
+def _own_call(decoder: Any) -> Call:
+    call = Call(new_plan(decoder))
+    if trainer := distilling_trainer():
+        call.ignores_padding = True
+        trl.warn_of_unpatched(trainer)
+    return call
 
 
 def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stock: Any, compact: Any) -> Any:

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from liger_patch.hf.compat import sharding
-from liger_patch.hf.compat.classes import shallow_copy
+from liger_patch.hf.compat.classes import as_forward_of, shallow_copy
 from liger_patch.hf.families import path_to_decoder
-from liger_patch.hf.modules import loss, masks
+from liger_patch.hf.modules import loss, masks, trl
 from liger_patch.hf.modules.lazy_logits import defer
 from liger_patch.hf.plan import attention, padding
 from liger_patch.hf.plan import loss as decide
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.state import new_plan, state_of
+from liger_patch.hf.read import head as read
 from liger_patch.hf.read.inputs import HostInputs, may_wait_for, tokens_of
 
 
@@ -26,8 +27,6 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
     """`checked` says that `forward` is the family's own, and so hands unknown keywords down."""
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
 
-    # What to fuse is read from the model at each call: accelerate's autocast wrapper keeps this function for good.
-    @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Under torch.compile the compiler fuses the stock loss itself, and cannot trace lazy logits.
         if torch.compiler.is_compiling() or KEYWORD in kwargs or "_liger_patch" not in vars(self):
@@ -57,10 +56,15 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
         )
         return masks.build(builder, **arguments) if ready else builder(**arguments)
 
-    # accelerate undoes its wrapper by following `__wrapped__`, and must stop here.
-    del forward.__wrapped__
-    vars(forward).update(__signature__=inspect.signature(stock.forward), _liger_reads_options=True)
-    return {"forward": forward, "create_masks_for_generate": create_masks_for_generate, "_liger_checked": checked}
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        stock.__setattr__(self, name, trl.with_labels_told(self, value) if name == "forward" else value)
+
+    return {
+        "forward": as_forward_of(stock, forward),
+        "create_masks_for_generate": create_masks_for_generate,
+        "__setattr__": __setattr__,
+        "_liger_checked": checked,
+    }
 
 
 def _with_our_loss(model: Any, plan: Plan) -> Any:
@@ -70,10 +74,15 @@ def _with_our_loss(model: Any, plan: Plan) -> Any:
     changes: dict[str, Any] = {}
     if model._liger_loss == "linear_cross_entropy" and plan.decide("head", decide.of_head(model)):
         owner = decide.owner_of_head(model)
-        lazily = functools.partial(_defer_gathered, plan) if sharding.is_managed(owner.lm_head) else defer
+        lazily = functools.partial(_defer_gathered, plan) if sharding.is_managed(owner.lm_head) else _defer
         changes = {"lm_head": functools.partial(lazily, owner.lm_head)}
         changes = changes if owner is model else {"language_model": shallow_copy(owner, **changes)}
     return shallow_copy(model, _loss_function=functools.partial(loss.causal_lm_loss, plan), **changes)
+
+
+def _defer(head: Any, hidden: Tensor) -> Tensor:
+    hidden, weight, bias = read.head(head).factors(hidden)
+    return defer(SimpleNamespace(weight=weight, bias=bias), hidden)
 
 
 def _defer_gathered(plan: Plan, head: Any, hidden: Tensor) -> Tensor:
@@ -95,6 +104,8 @@ def _defer_gathered(plan: Plan, head: Any, hidden: Tensor) -> Tensor:
 def _call_with_labels(model: Any, decoder: Any, plan: Plan, arguments: dict[str, Any]) -> Call:
     call, ignore_index, mask = Call(plan), arguments.get("ignore_index", -100), arguments.get("attention_mask")
     targets = loss.targets_of(arguments["labels"], arguments.get("shift_labels"), ignore_index)
-    call.inputs = HostInputs(mask, arguments.get("position_ids"), targets, ignore_index)
+    call.inputs = HostInputs.of(arguments, targets, ignore_index)
+    # Only Trainer's own step passes this. In evaluation it reads the loss, and hands on the logits for metrics.
+    call.ignores_padding = not model.training and arguments.get("num_items_in_batch") is not None
     call.head_reads_padding = None if mask is None else padding.of_head(model, decoder, arguments)
     return call

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.hf.plan.decisions import Fallback, Plan
 from liger_patch.hf.read.inputs import HostInputs
@@ -20,12 +21,15 @@ class Call:
 
     # From the model, or from `generate()`:
     inputs: HostInputs | None = None  # with the labels
+    has_labels = True  # of the caller's own
+    ignores_padding = False  # what reads the decoder's output is known, and skips padding without a label
     head_reads_padding: Fallback | None = None
     decoding: Any = None  # what runs the layers on our own cache
     # From the decoder:
     structure: Any = None
     not_causal: Fallback | None = None
     starts_cache = False  # its cache, if it has one, held nothing
+    copies: Copies | None = None
     graphs: ForwardPass | None = None
 
     def __init__(self, plan: Plan) -> None:
@@ -35,6 +39,6 @@ class Call:
     def positions(self, mask: Tensor, cos: Tensor, sin: Tensor) -> Positions:
         """One object for all the layers that are given the same tensors."""
         if (key := (id(mask), id(cos), id(sin))) not in self._positions:
-            found = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None)
+            found = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None, self.copies)
             self._positions[key] = found, (mask, cos, sin)  # which keeps their ids from being reused
         return self._positions[key][0]

@@ -37,6 +37,7 @@ CONSEQUENCES = {
     "layer": "a layer runs op by op",
     "graphs": "the layers run without CUDA graphs",
     "padding_free": "padding is kept",
+    "shared_prefix": "a prefix that rows share is computed for each of them",
     "loss": "loss is left alone",
     "head": "the loss is not fused with the head",
     "generate": "generate() takes transformers' loop",

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from liger_patch.hf.compat import sharding
+from liger_patch.hf.compat import sharding, trl
 from liger_patch.hf.compat.classes import role_of
-from liger_patch.hf.compat.inspection import has_trls_head
 from liger_patch.hf.families import decoder_of
 from liger_patch.hf.plan import attention, layer, loss, padding
 from liger_patch.hf.plan.decisions import Fallback, Plan
@@ -42,14 +41,14 @@ def of_modules(model: Any, training: bool = False) -> Plan:
 def of_training(model: Any) -> Plan:
     """A training call, with the dtypes and the autocast that hold now."""
     plan, decoder = of_modules(model, training=True), decoder_of(model)
-    if "loss" in plan.decisions and has_trls_head(model):
+    if "loss" in plan.decisions and trl.has_head(model):
         plan.decide("loss", loss.NOT_ASKED)
     layers = state_of(decoder).structure(decoder).layers if "layer" in plan.decisions else {}
     for module, reading in layers.items():
         # FSDP's weights are whole, and in their dtype, only during a call.
         if id(module) in plan.adapters and not sharding.is_managed(module):
-            store, key = next(iter(reading.sources.values()))  # type: ignore[union-attr]
-            found = layer.without_a_call(reading, module, store[key].new_empty(0, 0, decoder.config.hidden_size), True)
+            like = decoder.norm.weight.new_empty(0, 0, decoder.config.hidden_size)
+            found = layer.without_a_call(reading, module, like.to(next(module.parameters()).device), True)
             if isinstance(found, Fallback):
                 plan.decide("layer", found, module)
                 del plan.adapters[id(module)]

@@ -12,9 +12,9 @@ from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_hooked, is_unhooked, reaches_class_forward
 from liger_patch.hf.compat.provenance import is_foreign
 from liger_patch.hf.families import family_of
-from liger_patch.hf.plan import attention, layer, loss
+from liger_patch.hf.plan import attention, layer, loss, prefixes
 from liger_patch.hf.plan.decisions import Fallback, logged
-from liger_patch.hf.plan.padding import is_known
+from liger_patch.hf.plan.padding import PEFT, is_known
 from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.attention import follows_length
 from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes
@@ -34,7 +34,7 @@ def of_model(model: Any) -> list[LayerCall] | Fallback:
     fallback = attention.of_implementation(decoder.config) or structure.attention or structure.causality
     if fallback := fallback or attention.of_direction(model.config, {}) or loss.of_linear(model.lm_head):
         return logged(fallback.why)
-    like, calls = model.lm_head.weight.new_empty(0, 0, model.config.hidden_size), []
+    like, calls = decoder.norm.weight.new_empty(0, 0, model.config.hidden_size), []
     for index, module in enumerate(decoder.layers):
         plain = module in structure.layers and is_unhooked(module) and module._compiled_call_impl is None
         if not plain or sharding.is_managed(module):
@@ -65,7 +65,7 @@ def _around_the_layers(model: Any, decoder: Any) -> str | None:
     if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
         return "the model is compiled"
     for name, module in (("the decoder", decoder), *outside_the_layers(decoder)):
-        if not (is_unhooked(module) and is_known(module, decoder, ("torch.nn.", "transformers."))):
+        if not (is_unhooked(module) and is_known(module, decoder, ("torch.nn.", "transformers.", *PEFT))):
             return f"{name} is hooked or replaced"
     if follows_length(decoder) and not has_long_rope(decoder):
         return "its rotary frequencies change with the length"
@@ -105,6 +105,14 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     if not (usual and batch and length and tokens.device == model.device and criteria.max_length is not None):
         return logged("the inputs are unusual in shape or device")
     return None
+
+
+def are_rows_alike(model: Any) -> bool:
+    """Whether rows with the same prompt may share one prefill."""
+    decoder = model.base_model
+    around = [each for _, each in outside_the_layers(decoder)] + list(model.lm_head.modules())
+    differ = state_of(decoder).structure(decoder).prefixes or prefixes.of_modules(around)
+    return decoder._liger_shares_prefixes and not differ
 
 
 def of_prompts(model: Any, real: Any, positions: torch.Tensor, most_new: int) -> Fallback | None:

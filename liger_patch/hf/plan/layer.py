@@ -18,9 +18,9 @@ from liger_patch.hf.plan import attention
 from liger_patch.hf.plan.call import Call
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
+from liger_patch.hf.read.adapters import SwitchedOff
 from liger_patch.hf.read.attention import dropout_of
 from liger_patch.hf.read.inputs import cache_of, is_forward_mode, is_matrix
-from liger_patch.hf.read.linear import SwitchedOff
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
 
@@ -34,7 +34,7 @@ class Reading:
 
     def __init__(self, module: Any) -> None:
         reader = Reader(module._liger_lora)
-        self.layer, self.sources = read_layer.layer(reader, module), reader.sources
+        self.layer, self.sources, self.fetchers = read_layer.layer(reader, module), reader.sources, reader.fetchers
         self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
         self.passed: Any = None  # what the last check that passed was about
 
@@ -43,20 +43,16 @@ class Reading:
         if not self.kinds.issuperset(map(type, parameters.values())):
             name = next(name for name, each in parameters.items() if type(each) not in self.kinds)
             return Fallback(f"{name} is sharded, quantised or computed")
-        call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, outputs=outputs)
-        subject = (
-            call.signature,
-            x.dtype,
-            x.device,
-            x.shape[2],
-            torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"),
-        )
-        if subject != self.passed:
-            try:
+        try:
+            for fetch in self.fetchers:
+                parameters |= fetch()
+            call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, outputs=outputs)
+            autocast = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+            if (subject := (call.signature, x.dtype, x.device, x.shape[2], autocast)) != self.passed:
                 call.check(x)
-            except Unsupported as error:
-                return Fallback(error.why, error.remedy)
-            self.passed = subject
+                self.passed = subject
+        except Unsupported as error:
+            return Fallback(error.why, error.remedy)
         return call
 
 
@@ -75,7 +71,7 @@ def runs_on(x: Tensor) -> bool:
 
 def of_machine(decoder: Any, structure: Any, arguments: dict[str, Any]) -> Fallback | None:
     """Decoding waits for Python, to which our ops add a little. That pays only where they launch a kernel."""
-    if torch.is_grad_enabled() or cache_of(arguments) is None:
+    if torch.is_grad_enabled() or cache_of(arguments) is None or (decoder.training and decoder.gradient_checkpointing):
         return None
     mask, weight = arguments.get("attention_mask"), next(decoder.parameters(), None)
     if weight is None or not (mask is None or is_matrix(mask)) or on_kernels(weight.device, weight.dtype):

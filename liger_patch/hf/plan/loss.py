@@ -11,8 +11,7 @@ from liger_patch.hf.compat.classes import is_attached, runs_ours, shallow_copy
 from liger_patch.hf.compat.inspection import has_only_framework_hooks, is_unhooked
 from liger_patch.hf.compat.provenance import is_foreign
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
-from liger_patch.hf.read.linear import dense
-from liger_patch.hf.read.module import Reader
+from liger_patch.hf.read import head as read
 from liger_patch.ops.internal import autocast_dtype
 
 NOT_ASKED = expected("the call had no labels, or went around the model's forward, as TRL's trainers do")
@@ -51,14 +50,12 @@ def of_gathered_head(head: Any, x: Tensor) -> Fallback | None:
 def of_linear(head: Any, whole: bool = True) -> Fallback | None:
     """Why the head's weight cannot be used in place of calling it."""
     try:
-        dense(Reader(), "lm_head", head)
+        found = read.head(head)
     except Unsupported as error:
         return Fallback(error.why, _REMEDY)
-    if not is_unhooked(head):  # `device_map` may have put it on another device than its input
-        return Fallback("lm_head is hooked", _REMEDY)
-    if whole and (type(head.weight) not in (nn.Parameter, Tensor) or head.weight.is_meta):
+    if whole and not read.is_whole(found):
         return Fallback("the weight of lm_head is sharded, quantised or not loaded", _REMEDY)
-    return None
+    return None if whole or type(head) is nn.Linear else Fallback("lm_head is both adapted and sharded", _REMEDY)
 
 
 def owner_of_head(model: Any) -> Any:
@@ -67,16 +64,19 @@ def owner_of_head(model: Any) -> Any:
 
 
 def is_direct(path: list[Any]) -> bool:
-    """Whether no code of the user's lies between a model and its decoder, or takes the loss.
+    """Whether the model's `forward` and loss are transformers' own, and lead straight to its decoder."""
+    return path[0]._liger_checked and is_unobstructed(path) and of_model(path[0]) is None
+
+
+def is_unobstructed(path: list[Any]) -> bool:
+    """Whether no code of the user's lies between a model and its decoder.
 
     Such code may edit the mask, read any position, or refuse a keyword of ours.
     """
-    model, *between, decoder = path if len(path) > 1 else path * 2
+    _, *between, decoder = path if len(path) > 1 else path * 2
     return (
-        model._liger_checked
-        and runs_ours(decoder)
+        runs_ours(decoder)
         and all(map(has_only_framework_hooks, (*between, decoder)))
         and all(type(each).forward.__module__.startswith("transformers.") for each in between)
         and not any(is_foreign(type(each).forward) for each in between)
-        and of_model(model) is None
     )

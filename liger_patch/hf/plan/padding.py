@@ -14,6 +14,7 @@ from liger_patch.hf.read.attention import dropout_of
 from liger_patch.hf.read.inputs import asks_for, cache_of, has_usual_shapes, may_wait_for, tokens_of
 from liger_patch.ops.internal import LARGEST_HEAD, autocast_dtype
 
+PEFT = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.tuners._buffer_dict", "peft.utils.other")
 # Modules from these places treat each token alone, apart from our attention and the classes below.
 _TOKEN_WISE = (
     *(f"torch.nn.modules.{name}" for name in ("linear", "container", "sparse", "normalization", "activation")),
@@ -22,9 +23,7 @@ _TOKEN_WISE = (
     "torch.distributed.",
     "torch._dynamo.",
     "transformers.",
-    "peft.tuners.lora.",
-    "peft.tuners.trainable_tokens.",
-    "peft.utils.other",
+    *PEFT,
     "bitsandbytes.",
 )
 _ACROSS_TOKENS = (
@@ -102,6 +101,7 @@ def spares_cache(decoder: Any, call: Any, arguments: dict[str, Any]) -> bool:
     return (
         bool(decoder._liger_drops_padding)
         and call.inputs is not None
+        and call.has_labels
         and decoder.training
         and arguments.get("use_cache") is None
         # Whether a checkpointing model builds one without gradients depends on transformers' version.
@@ -122,7 +122,8 @@ def of_call(decoder: Any, call: Any, state: Any, arguments: dict[str, Any]) -> F
         return expected("the call asks for attention weights, or its labels are not one a token")
     if targets is None and state.labels_hidden and not has_only_framework_hooks(decoder):
         return logged("the decoder is hooked")
-    if decoder._liger_drops_padding != "always":
+    known = call.ignores_padding and not asks_for(decoder.config, arguments, "output_hidden_states")
+    if not known and decoder._liger_drops_padding != "always":
         if targets is None:
             return expected("no labels reached the decoder, so any position may be read", _ALWAYS)
         if not _is_watchable(decoder, arguments):
@@ -130,17 +131,17 @@ def of_call(decoder: Any, call: Any, state: Any, arguments: dict[str, Any]) -> F
     return call.head_reads_padding or of_model(decoder, call.structure, state.needs_padding, decoder.training)
 
 
-def of_gain(decoder: Any, x: Tensor, tokens: int) -> Fallback | None:
-    """`tokens` are those that would be left."""
+def of_gain(decoder: Any, x: Tensor, tokens: int, keys: int) -> Fallback | None:
+    """`tokens` and `keys` are those that would be left."""
     on_kernel = registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
     if tokens == 0:
         return expected("the batch has no real token")
-    if on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD:
+    if registry.wants_references() or (on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD):
         return None
     # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,
     # and a token that is dropped saves at least 8 for each square of the hidden size.
     (rows, length, hidden), mixer = x.shape, decoder.layers[0].self_attn
-    added = (tokens**2 - rows * length**2) * decoder.config.num_attention_heads * mixer.head_dim
+    added = (tokens * keys - rows * length**2) * decoder.config.num_attention_heads * mixer.head_dim
     return None if added <= (rows * length - tokens) * hidden**2 else expected("torch's attention would cost more")
 
 

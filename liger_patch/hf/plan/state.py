@@ -1,5 +1,6 @@
 """What a patched model remembers: its options, and on its decoder whatever lasts from one call to the next."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from liger_patch.hf.options import Options
 from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.structure import Structure
 
-_STRUCTURES = 2  # DPO switches its adapters off and on at every step, and GRPO goes between training and evaluation
+_STRUCTURES = 4  # DPO switches its adapters off and on at every step, in training and in evaluation
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class State:
         if training:
             self.graphs.release()
         if generation:
-            self.runners = []
+            with contextlib.suppress(IndexError):  # taken out meanwhile, as another thread may be looking for it
+                (runner := self.runners.pop()).reset()
+                self.runners[:] = [] if training else [runner]
         if training and generation:
             self._structures = []
 

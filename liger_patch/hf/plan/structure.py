@@ -6,15 +6,16 @@ from typing import Any
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.classes import role_of, stock_copy
 from liger_patch.hf.compat.guard import ModelGuard
-from liger_patch.hf.plan import attention, layer, padding
+from liger_patch.hf.plan import attention, layer, padding, prefixes
 
 
 class Structure:
     def __init__(self, decoder: Any) -> None:
-        self.guard = ModelGuard(decoder)
+        self.guard = ModelGuard(decoder, without="embed_tokens")
         self.attention, self.causality = attention.of_modules(decoder), attention.of_causality(decoder)
         children = [(name, child) for name, child in decoder._modules.items() if name != "embed_tokens"]
         self.padding = padding.of_modules(decoder, children)
+        self.prefixes = prefixes.of_modules(self.guard.modules)
         self.layers = {each: layer.read(each) for each in self.guard.modules if role_of(each) == "layer"}
         self.is_sharded = any(map(sharding.is_managed, self.layers))
         self._children = dict(decoder._modules)

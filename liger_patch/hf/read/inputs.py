@@ -16,8 +16,10 @@ CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers rena
 class HostInputs:
     """Lives for one forward pass. `targets` is the token that each position is to predict."""
 
-    def __init__(self, mask: Any, positions: Any, targets: Tensor | None = None, ignore_index: int = -100) -> None:
-        self.given: dict[str, Any] = {"mask": mask, "positions": positions, "targets": targets}
+    def __init__(
+        self, mask: Any, positions: Any, targets: Tensor | None = None, ignore_index: int = -100, tokens: Any = None
+    ) -> None:
+        self.given: dict[str, Any] = {"mask": mask, "positions": positions, "targets": targets, "tokens": tokens}
         self.ignore_index = ignore_index
         matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
         # Copies on a CPU too, so that a stale one shows in the tests there.
@@ -25,9 +27,18 @@ class HostInputs:
         devices = {x.device for x in matrices.values() if x.is_cuda}
         self.arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
 
-    def covers(self, mask: Any, positions: Any) -> bool:
+    @classmethod
+    def of(cls, arguments: dict[str, Any], targets: Tensor | None = None, ignore_index: int = -100) -> "HostInputs":
+        """The tokens come along only if the call has something else to wait for."""
+        mask, tokens = arguments.get("attention_mask"), arguments.get("input_ids")
+        wanted = is_matrix(tokens) and len(tokens) > 1 and not (mask is None and targets is None)
+        return cls(mask, arguments.get("position_ids"), targets, ignore_index, tokens if wanted else None)
+
+    def covers(self, arguments: dict[str, Any]) -> bool:
         """Whether these are the tensors that were fetched. A wrapper between the two may have replaced them."""
-        return mask is self.given["mask"] and positions is self.given["positions"]
+        mask, positions, _, tokens = self.given.values()
+        same = mask is arguments.get("attention_mask") and positions is arguments.get("position_ids")
+        return same and (tokens is None or tokens is arguments.get("input_ids"))
 
     def on_host(self, x: Tensor) -> Tensor:
         """The copy of `x`, or a new one if there is none."""

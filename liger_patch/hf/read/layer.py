@@ -9,9 +9,8 @@ from liger_patch.engine.layer import Layer, Step
 from liger_patch.engine.run import Unsupported
 from liger_patch.hf.families import StepNames
 from liger_patch.hf.read.attention import attention
-from liger_patch.hf.read.linear import dropout_share
 from liger_patch.hf.read.mlp import mlp
-from liger_patch.hf.read.module import Reader, number, require_plain
+from liger_patch.hf.read.module import Reader, dropout_share, number, require_plain
 from liger_patch.hf.read.norm import norm
 
 READERS: dict[str, Callable[[Reader, str, Any], Block]] = {

@@ -5,11 +5,11 @@ from typing import Any
 from liger_patch.engine.norm import Norm
 from liger_patch.engine.run import Unsupported
 from liger_patch.hf.compat.classes import role_of
-from liger_patch.hf.read.module import Reader, number, require_plain
+from liger_patch.hf.read.module import Reader, number, require_plain, saved_copy
 
 
 def norm(reader: Reader, name: str, module: Any) -> Norm:
-    if module is None or role_of(module) != "rms_norm":
+    if module is None or role_of(module := saved_copy(name, module)) != "rms_norm":
         raise Unsupported(f"{name} is a {type(module).__name__} that is not patched")
     require_plain(name, module)
     eps = number(f"the epsilon of {name}", eps_of(module))
