@@ -29,8 +29,8 @@ checkstyle:
 	$(STYLE) -m mypy
 	$(STYLE) -c "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
 
-BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft,benchmark)
-MODEL_BENCHMARKS := training families lengths longest trainer generation first_call
+BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft trl bitsandbytes,benchmark)
+MODEL_BENCHMARKS := jobs training families lengths longest trainer generation first_call
 benchmark:
 	status=0; for part in $(foreach kind,$(MODEL_BENCHMARKS),"models $(kind)") kernels; do \
 		$(BENCHMARK) -m benchmarks.$$part $(ARGS) || status=1; \

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,13 @@ def read_config(model: str) -> Any:
 def read_tokenizer(model: str) -> Any:
     _require_file(model, "tokenizer", "tokenizer*", "vocab*", "*.model")
     return AutoTokenizer.from_pretrained(model)
+
+
+def as_dataset(rows: list[dict[str, Any]]) -> Any:
+    """For TRL. It is given a name, since datasets 5.2 cannot derive one from a table of pyarrow 27."""
+    import datasets
+
+    return datasets.Dataset(datasets.table.InMemoryTable.from_pylist(rows), fingerprint=uuid.uuid4().hex)
 
 
 def _require_file(model: str, what: str, *patterns: str) -> None:

@@ -18,7 +18,7 @@ import liger_patch
 from liger_patch import AutoLigerModel, apply_liger_kernel_to_llama, patch, report, unpatch
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.install import verification
-from tests.hf.models import assert_as_stock, batch, config_for, each_family, results, tiny
+from tests.hf.models import assert_as_stock, batch, config_for, each_family, results, tiny, with_lora
 from tests.support import BF16, DEVICE, ON_GPU
 
 
@@ -69,6 +69,18 @@ def test_a_copy_is_patched_and_independent(duplicate):
         parameter.data.zero_()
     assert is_patched(twin.eval().train().to(torch.float64).float())
     assert_as_stock(tiny("gemma2"), patched=twin)
+
+
+def test_train_reaches_every_module_that_needs_it():
+    class Counting(torch.nn.Identity):
+        def train(self, mode=True):
+            calls.append(mode)
+
+    calls, model = [], patch(with_lora(tiny())).train()
+    model.get_decoder().layers[1].self_attn.q_proj.lora_A.eval()
+    assert all(each.training for each in model.train().modules())
+    model.get_decoder().layers[0].extra = Counting()
+    assert model.train() is model and calls == [True]
 
 
 def test_checkpoints_are_the_stock_files(tmp_path):

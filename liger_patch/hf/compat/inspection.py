@@ -90,6 +90,17 @@ def can_go_around(module: nn.Module) -> bool:
     return is_unhooked(module) or (resident and reaches_class_forward(module) and not is_hooked(module))
 
 
+def needs_no_switch(root: nn.Module, mode: bool) -> bool:
+    """Whether all below `root` is in this mode already, and would do nothing else in `train`."""
+    pending: list[Any] = list(root._modules.values())
+    for module in pending:
+        if module is not None:
+            if module.training is not mode or type(module).train is not nn.Module.train or "train" in module.__dict__:
+                return False
+            pending += module._modules.values()
+    return root.training is mode
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """DataParallel's replicas hold theirs as plain attributes."""
     return vars(module) if is_replica(module) else module._parameters

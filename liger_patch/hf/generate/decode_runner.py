@@ -59,9 +59,7 @@ class DecodeRunner:
     def __init__(self) -> None:
         self.last_step: Any = None  # an event: that step outlasts its call, and the next may be on another stream
         self.pool: Any = None
-        self.pool_holder: Any = (
-            None  # a pool ends with its last graph, and a new one empties torch's cache
-        )
+        self.pool_holder: Any = None  # a pool ends with its last graph, and a new one empties torch's cache
         self.reset()
 
     def reset(self) -> None:

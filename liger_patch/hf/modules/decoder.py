@@ -6,10 +6,12 @@ import inspect
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import shallow_copy
+from liger_patch.hf.compat.inspection import needs_no_switch
 from liger_patch.hf.compat.provenance import callees
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.compat.trl import distilling_trainer
@@ -72,7 +74,9 @@ def members(
 
     def train(self: Any, mode: bool = True) -> Any:
         state_of(self).release(training=not mode, generation=mode)
-        return stock.train(self, mode)
+        # Trainer calls this at every step, while the GPU waits. transformers' own also puts the Hub's kernels back.
+        plain = stock.train is PreTrainedModel.train and not getattr(self, "use_kernels", False)
+        return self if plain and needs_no_switch(self, mode) else stock.train(self, mode)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         state_of(self).release()  # `.cpu()` is meant to leave the GPU empty

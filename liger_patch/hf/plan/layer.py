@@ -36,7 +36,7 @@ class Reading:
         reader = Reader(module._liger_lora)
         self.layer, self.sources, self.fetchers = read_layer.layer(reader, module), reader.sources, reader.fetchers
         self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
-        self.passed: Any = None  # what the last check that passed was about
+        self.passed: list[Any] = []  # what the last checks that passed were about: GRPO goes between four kinds of call
 
     def bind(self, x: Tensor, positions: Positions, recompute: bool = False, outputs: Any = ()) -> LayerCall | Fallback:
         parameters: dict[str, Any] = {name: store.get(key) for name, (store, key) in self.sources.items()}
@@ -48,9 +48,9 @@ class Reading:
                 parameters |= fetch()
             call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, outputs=outputs)
             autocast = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-            if (subject := (call.signature, x.dtype, x.device, x.shape[2], autocast)) != self.passed:
+            if (subject := (call.signature, x.dtype, x.device, x.shape[2], autocast)) not in self.passed:
                 call.check(x)
-                self.passed = subject
+                self.passed = [subject, *self.passed[:3]]
         except Unsupported as error:
             return Fallback(error.why, error.remedy)
         return call

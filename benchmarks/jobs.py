@@ -1,0 +1,150 @@
+"""Whole jobs through TRL's trainers, as people run them.
+
+A checkpoint of random weights is loaded with `from_pretrained` and trained with the trainer's defaults: gradient
+checkpointing, fused AdamW and clipping, and here logging at every step. Our arm adds `patch(model)` and nothing else.
+"""
+
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
+
+import liger_patch
+from benchmarks import harness
+
+Job = dict[str, Any]
+WARM_UP, STEPS = 3, 7  # and one more under the profiler
+SHRINKING = 3  # tokens a step, so that no shape repeats
+ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chosen": 1, "rejected": 0.75}, "grpo": {}}
+LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests run tiny jobs on a CPU
+
+
+def checkpoint(job: Job) -> Path:
+    """Written once to the temporary folder, and shared by the arms."""
+    settings = harness.WORKLOADS["models"][job["model"]]
+    folder = Path(tempfile.gettempdir(), "liger-jobs", job["model"])
+    if (stamp := folder / "written.json").exists() and json.loads(stamp.read_text()) == settings:
+        return folder
+    config = AutoConfig.for_model(**settings, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(config.vocab_size)}, "<0>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
+    tokenizer.save_pretrained(folder)
+    stamp.write_text(json.dumps(settings))
+    return folder
+
+
+def load(job: Job, arm: str) -> Any:
+    folder, rank = str(checkpoint(job)), job.get("lora_rank")
+    if arm == "unsloth":
+        from unsloth import FastLanguageModel
+
+        how = {"load_in_4bit": job.get("bits") == 4, "full_finetuning": not rank, "dtype": torch.bfloat16}
+        model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=2048, **how)
+        return FastLanguageModel.get_peft_model(model, rank, LINEARS, lora_alpha=rank) if rank else model
+    options: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": DEVICE}
+    if job.get("bits") == 4:
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16", **nf4)
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    return liger_patch.patch(model) if arm == "ours" else model
+
+
+def records(job: Job, vocabulary: int) -> list[dict[str, str]]:
+    generator, rows = torch.Generator().manual_seed(0), []
+
+    def text(tokens: int) -> str:
+        drawn = torch.randint(10, vocabulary, (tokens,), generator=generator)
+        return "".join(f" <{index}>" for index in drawn.tolist())
+
+    for step in range(WARM_UP + STEPS + 1):
+        for length in (each - SHRINKING * step for each in job["lengths"]):
+            prompt = int(job.get("prompt_share", 1) * length)
+            # The trainer adds an end token to each answer.
+            ends = {name: text(int(share * (length - prompt)) - 1) for name, share in ANSWERS[job["trainer"]].items()}
+            rows.append({"prompt": text(prompt)} | ends)
+    return rows
+
+
+def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
+    model = load(job, arm)  # Unsloth must be imported before these
+    import datasets
+    import peft
+    import trl
+
+    settings = {"output_dir": folder, "max_steps": WARM_UP + STEPS + 1, "logging_steps": 1, "use_cpu": DEVICE == "cpu"}
+    settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
+    settings["per_device_train_batch_size"] = len(job["lengths"]) * job.get("generations", 1)
+    arguments: dict[str, Any] = {"processing_class": PreTrainedTokenizerFast.from_pretrained(checkpoint(job))}
+    if job["trainer"] == "grpo":
+        settings |= {"num_generations": job["generations"], "max_completion_length": job["new_tokens"]}
+        settings["shuffle_dataset"] = False
+        arguments["reward_funcs"] = lambda completion_ids, **_: [float(ids[0] % 7) for ids in completion_ids]
+    else:
+        settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
+    if (rank := job.get("lora_rank")) and arm != "unsloth":
+        arguments["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=LINEARS)
+    columns = datasets.table.InMemoryTable.from_pylist(records(job, model.config.vocab_size))
+    data, name = datasets.Dataset(columns, fingerprint="0" * 16), job["trainer"].upper()
+    config = getattr(trl, f"{name}Config")(**settings)
+    return getattr(trl, f"{name}Trainer")(model, args=config, train_dataset=data, callbacks=[watch], **arguments)
+
+
+class Watch(TrainerCallback):
+    """The time at which each step was logged, which waits for the GPU; and the GPU's work in one further step."""
+
+    def __init__(self) -> None:
+        self.times, self.peak_gib = list[float](), 0.0
+        self.profile = torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, DEVICE.upper())])
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.perf_counter())
+        step = len(self.times) - 1
+        if step == WARM_UP and DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        if step == WARM_UP + STEPS:
+            self.peak_gib = harness.peak_gib() if DEVICE == "cuda" else 0.0
+            self.profile.start()
+        if step == WARM_UP + STEPS + 1:
+            self.profile.stop()
+
+    def kernels(self) -> list[Any]:
+        return [each for each in self.profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+
+    def busy_ms(self) -> float:
+        """Kernels may overlap, so this is the length of their union."""
+        total = reached = 0.0
+        for start, end in sorted((each.time_range.start, each.time_range.end) for each in self.kernels()):
+            total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+        return total / 1e3
+
+
+def run(job: Job, arm: str, watch: Watch) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        (trainer := trainer_for(job, arm, folder, watch)).train()
+    steps = [1e3 * (end - start) for start, end in zip(watch.times, watch.times[1 : WARM_UP + STEPS + 1], strict=False)]
+    milliseconds = harness.percentiles(steps[WARM_UP:])
+    result = {"ms": milliseconds, "slowest_ms": round(max(steps[WARM_UP:])), "peak_gib": watch.peak_gib}
+    result |= {"busy_share": round(watch.busy_ms() / milliseconds[1], 2), "first_step_s": round(steps[0] / 1e3, 1)}
+    # GRPO's loss is zero but for rounding, and its samples differ between the arms.
+    return result | ({} if job["trainer"] == "grpo" else {"first_loss": trainer.state.log_history[0]["loss"]})
+
+
+def measure(job: Job, arm: str) -> dict[str, Any]:
+    """In a fresh process, and with the compilers' caches empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache, HF_HUB_DISABLE_TELEMETRY="1")
+        return run(job, arm, Watch())
