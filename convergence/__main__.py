@@ -53,6 +53,8 @@ def main() -> None:
         raise SystemExit("\n".join(problems))
 
     problems += verdict.judge(runs)
+    if not table.CAN_QUANTISE:
+        print("QLoRA is left out, as bitsandbytes is not installed.")
     print(f"\n{'run':<58}{'held-out loss':<16}largest share of a bound")
     for run in sorted((run for run in runs if run["arm"] == "patched"), key=lambda run: run["fault"] is not None):
         name, share = max(run["shares"].items(), key=lambda item: item[1])

@@ -34,7 +34,10 @@ def _batch(tokens: Tensor, layout: str, rows: int, scale: Scale, generator: torc
     cuts = torch.randint(scale.length // 4, scale.length, (rows, 2), generator=generator).sort().values
     text = tokens[starts[:, :1] + place]
     batch = {"input_ids": text, "labels": text}
-    if layout == "padded":
+    if layout == "paired":  # the second half of the rows start as the first do, and go on with other text
+        cuts[:, 0] = scale.length // 4 - 1
+        text = text.where(place > cuts[:, :1], text[: rows // 2].repeat(2, 1))
+    if layout in ("padded", "paired"):
         real = place < cuts[:, 1:]
         batch = {"input_ids": text * real, "labels": text.masked_fill(~real, -100), "attention_mask": real.long()}
     if layout == "packed":  # three documents a row

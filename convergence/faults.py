@@ -40,6 +40,16 @@ FAULTS = {
     "no scale in B's gradient": Fault(
         Row("llama", "padded", "lora"), ("engine.linear.lora.matrix_gradient",), lambda given, _: {"scale": 1}
     ),
+    "4-bit scales' offset 5% off": Fault(
+        Row("qwen3", "padded", "qlora"),
+        ("kernels.four_bit.dequantise_into",),
+        lambda given, _: {"parts": [*given["parts"][:5], given["parts"][5] * 0.95]},
+    ),
+    "copies summed out of turn": Fault(
+        Row("llama", "paired", "dpo"),
+        ("kernels.gather.rows_into",),
+        lambda given, _: {} if given["starts"] is None else {"index": given["index"].roll(1)},
+    ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),
         ("kernels.experts.mix", "kernels.experts.mix_backward"),

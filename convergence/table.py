@@ -1,5 +1,6 @@
 """What is trained: the families, layouts and methods, at the scale that the machine allows."""
 
+import importlib.util
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,13 +23,19 @@ class Method:
     lora: bool = False
     reentrant: bool | None = None  # the kind of gradient checkpointing, or None for none
     cuda_graphs: bool = True
+    families: tuple[str, ...] = tuple(DENSE)
+    quantised: bool = False
+    preference: bool = False  # DPO's loss is added, with the second half of a batch as the rejected answers
 
 
 METHODS = {
     "full": Method(LAYOUTS),
     "lora": Method(("padded",), lora=True, reentrant=True),
     "checkpointed": Method(("packed",), reentrant=False, cuda_graphs=False),
+    "qlora": Method(("padded",), lora=True, reentrant=False, families=("qwen3",), quantised=True),
+    "dpo": Method(("paired",), families=("llama",), preference=True),
 }
+CAN_QUANTISE = importlib.util.find_spec("bitsandbytes") is not None
 
 
 class Row(NamedTuple):
@@ -47,8 +54,8 @@ def rows(families: Iterable[str]) -> list[Row]:
         Row(family, layout, name)
         for family in dict.fromkeys(families)
         for name, method in METHODS.items()
-        if family in DENSE or name == "full"
-        for layout in (LAYOUTS if method.lora else method.layouts)
+        if (family in method.families or name == "full") and (CAN_QUANTISE or not method.quantised)
+        for layout in (LAYOUTS if method.lora else method.layouts + LAYOUTS[:2] * method.preference)
     ]
 
 

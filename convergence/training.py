@@ -1,6 +1,7 @@
 """One training run, and how far two of them ended up apart."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -46,8 +47,9 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     masters = [parameter.detach().clone() for parameter in parameters]
     for name, parameter in model.named_parameters():
-        if "lora_" not in name:  # PEFT keeps its adapters in fp32
+        if "lora_" not in name and parameter.is_floating_point():  # PEFT keeps its adapters in fp32
             parameter.data = parameter.data.to(DTYPES[precision])
+    initial = copy.deepcopy(model) if method.preference else None
     if patched:
         patch(model, strict=True, cuda_graphs=method.cuda_graphs)
     optimizer = torch.optim.AdamW(masters, scale.learning_rate, fused=True)
@@ -62,7 +64,9 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
     with _fused_passes() as fused:
         for batch in steps:
             with routing.forward(batch):
-                loss = model(**batch, use_cache=False).loss
+                output = model(**batch, use_cache=False)
+                loss = output.loss if initial is None else output.loss + _preference(output, initial, batch)
+            del output
             with routing.backward():
                 loss.backward()  # a reentrant checkpoint refuses `autograd.grad`
             gradients = [
@@ -98,6 +102,8 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
     calming_for(family, scale).initialise(model)
     if method.reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
+    if method.quantised:
+        _quantise(model)
     if method.lora:
         adapters = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, adapters).to(scale.device)
@@ -107,6 +113,30 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
             if "lora_B" in name:  # PEFT's zeros would give A no gradient at the first step
                 torch.nn.init.normal_(parameter, std=0.02)
     return model
+
+
+def _quantise(model: Any) -> None:
+    """The layers' linears, to NF4 with nested scales."""
+    import bitsandbytes
+
+    for name, linear in list(model.get_decoder().named_modules()):
+        if isinstance(linear, torch.nn.Linear):
+            new = bitsandbytes.nn.Linear4bit(linear.in_features, linear.out_features, False, quant_type="nf4")
+            new.weight.data, new.support_avx512bf16_for_cpu = linear.weight.data.cpu(), False  # or it would repack
+            model.get_decoder().set_submodule(name, new.to(linear.weight.device))
+    model.is_loaded_in_4bit = True
+
+
+def _preference(output: Any, initial: Any, batch: dict[str, Tensor]) -> Tensor:
+    """DPO's loss against the `initial` model, which is stock in every arm."""
+
+    def likelihoods(logits: Tensor) -> Tensor:
+        return -F.cross_entropy(logits[:, :-1].float().mT, batch["labels"][:, 1:], reduction="none").sum(1)
+
+    with torch.no_grad():
+        before = likelihoods(initial(**batch, use_cache=False).logits)
+    chosen, rejected = (likelihoods(output.logits) - before).chunk(2)
+    return -F.logsigmoid((chosen - rejected) / batch["labels"].shape[1]).mean()
 
 
 @contextlib.contextmanager
@@ -126,7 +156,8 @@ def _fused_passes() -> Iterator[list[tuple[bool, bool]]]:
 def _fallbacks(model: Any, row: Row, layers: int, fused: list[tuple[bool, bool]]) -> list[str]:
     """From what the model reports, and from what its first step did, as a call can still refuse what was patched."""
     method, main = METHODS[row.method], "attention" if isinstance(FAMILIES[row.family].steps, str) else "layer"
-    entries = [report(model)[part] for part in (main, "loss", "lora")[: 2 + method.lora]]
+    entries = [report(model)[part] for part in (main, "loss", *["lora"] * method.lora)]
+    entries += [report(model)["shared_prefix"]] if method.preference else []
     found = [f"{e.part} is not fused: {'; '.join(e.notes)}" for e in entries if e.implementation != "triton"]
     expected = [(method.lora, method.reentrant is not None)] * layers
     if fused != expected:

@@ -48,9 +48,10 @@ def _share(distance: float, bound: float) -> float:
     return distance / bound if bound else math.inf if distance else 0.0
 
 
-def _kind(run: Run) -> tuple[str, bool]:
-    """Runs that do the same arithmetic on the same parameters. Checkpointing changes neither; LoRA changes both."""
-    return run["family"], METHODS[run["method"]].lora
+def _kind(run: Run) -> tuple[Any, ...]:
+    """Runs that do the same arithmetic on the same parameters. Checkpointing changes neither."""
+    method = METHODS[run["method"]]
+    return run["family"], method.lora, method.quantised, method.preference
 
 
 def _bounds(runs: list[Run], run: Run) -> dict[str, float]:

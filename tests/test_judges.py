@@ -12,7 +12,7 @@ from liger_patch.hf.plan import layer
 from tests.support import DEVICE
 
 METRICS = ("loss_curve", "held_out_loss", "first_gradients")
-ONE_STEP = dataclasses.replace(table.INTERPRETER, device=str(DEVICE), steps=1, batch=1, length=16)
+ONE_STEP = dataclasses.replace(table.INTERPRETER, device=str(DEVICE), steps=1, batch=2, length=16)
 
 
 def run(arm, precision, distance, fault=None, held_out=5.0, method="full", fallbacks=()):

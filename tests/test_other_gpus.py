@@ -134,7 +134,7 @@ def test_the_kernels_of_experts_and_delta_layers_fit(target):
 def test_the_kernels_of_4_bit_weights_and_shared_prefixes_compile_once(target):
     with compiling(target) as kernels:
         codes, table = torch.empty(2048 * 1024, dtype=torch.uint8), torch.empty(256)
-        four_bit.dequantise_into(torch.empty(2048, 2048, dtype=BF16), 64, codes, table, codes, table, table, table)
+        four_bit.dequantise_into(torch.empty(2048, 2048, dtype=BF16), 64, (codes, table, codes, *[table] * 3))
         for tokens in (1, 32, 301):
             x, index = torch.empty(tokens, 4096, dtype=BF16), torch.zeros(400, dtype=torch.int64)[tokens:]
             gather.rows_into(x[:, :1024], x[:, 2048:3072], index, None)

@@ -1,5 +1,7 @@
 """4-bit weights in bitsandbytes' format: two codes a byte, the first in the high half, and a scale for each block."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,8 +30,8 @@ def four_bit_dequantise(
     tl.store(out + index, tl.reshape(both, [BLOCKS, BLOCK]) * scale[:, None], index < COUNT)
 
 
-def dequantise_into(out: Tensor, block: int, packed: Tensor, values: Tensor, scales: Tensor, *nested: Tensor) -> Tensor:
-    """`values` are those of the 16 codes. `nested` has the values of the scales' codes, their scales, and an offset."""
-    launch(four_bit_dequantise, cdiv(out.numel(), ELEMENTS), out.device, out, packed, values, scales,
-           *nested or (None,) * 3, out.numel(), block, ELEMENTS // block)
+def dequantise_into(out: Tensor, block: int, parts: Sequence[Tensor]) -> Tensor:
+    """`parts` are the codes, their 16 values and the scales. Nested scales add their values, scales and offset."""
+    launch(four_bit_dequantise, cdiv(out.numel(), ELEMENTS), out.device, out, *parts, *[None] * (6 - len(parts)),
+           out.numel(), block, ELEMENTS // block)
     return out

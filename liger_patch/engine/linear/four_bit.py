@@ -40,7 +40,7 @@ class FourBit(NamedTuple):
 
     def matrix(self, run: Run, dtype: torch.dtype) -> Tensor:
         parts = [run.tensors[name] for name in self.parts]
-        return kernels.four_bit.dequantise_into(parts[0].new_empty(self.size, dtype=dtype), self.block, *parts)
+        return kernels.four_bit.dequantise_into(parts[0].new_empty(self.size, dtype=dtype), self.block, parts)
 
     def forward(self, run: Run, x: Tensor, y: Tensor, add: bool) -> None:
         dtype = self._dtype(run.dtype)

@@ -87,7 +87,7 @@ class Group:
         one_or_qkv = len(weights) == 1 or (len(weights) == 3 and weights[1].shape == weights[2].shape)
         if not ((activation or one_or_qkv) and kernels.few_rows.suits(x, weights, biases)):
             return None
-        adapted = self.adapters and self.adapters.on_few_rows(run, x, len(weights))
+        adapted = self.adapters.on_few_rows(run, x, len(weights)) if self.adapters else None
         if self.adapters and not adapted:
             return None
         return kernels.few_rows.linear(x, weights, biases, activation, adapted)

@@ -17,7 +17,8 @@ def linear(reader: Reader, name: str, module: Any) -> FourBit:
     require_plain(name, module, type(module))
     if (settings := _settings(module._parameters.get("weight"))) is None:
         raise Unsupported(f"{name} is not quantised yet, or is sharded or packed for the CPU")
-    parts, size, block, stored = tuple(f"{name}.{each}" for each in _PARTS[: settings[0]]), *settings[1:]
+    count, size, block, stored = settings
+    parts = tuple(f"{name}.{each}" for each in _PARTS[:count])
     reader.fetchers.append(functools.partial(_tensors, module._parameters, parts, settings))
     compute = module.compute_dtype if module.compute_type_is_set else None
     return FourBit(parts, reader.bias(name, module), size, block, stored, compute)
