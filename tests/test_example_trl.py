@@ -19,6 +19,7 @@ pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # TRL would send telemetry
     tokenizer = tokenizer_with()
+    tokenizer.eos_token = "<end>"
     tiny(vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
 

@@ -255,13 +255,14 @@ def _fill(buffer: Tensor, values: Tensor | None) -> None:
     """The filling is zeros: it sees no key, and adds nothing to any gradient."""
     tokens = 0 if values is None else values.shape[:-1].numel()
     if values is not None:
-        (buffer if tokens == len(buffer) else buffer[:tokens]).view(values.shape).copy_(values)
-    if tokens < len(buffer):
+        _front(buffer, values.shape).copy_(values)
+    if tokens < buffer.shape[0]:
         buffer[tokens:].zero_()
 
 
-def _taken(buffer: Tensor, shape: tuple[int, ...], tokens: int) -> Tensor:
-    return (buffer if tokens == len(buffer) else buffer[:tokens]).view(shape).clone()
+def _front(buffer: Tensor, shape: Any) -> Tensor:
+    """The first rows, as `[B,S,width]` or `[tokens,width]`. One view, as this runs four times for each layer."""
+    return buffer.as_strided(shape, (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :])
 
 
 @dataclass
@@ -279,17 +280,14 @@ class _Replayed(torch.autograd.Function):
         layer, parameters = ticket.claim.layers[index], call.parameters.values()
         ctx.save_for_backward(ticket, *parameters)
         ctx.set_materialize_grads(False)
-        ctx.index, ctx.addresses, ctx.tokens = (
-            index,
-            list(map(Tensor.data_ptr, parameters)),
-            tensors[0].shape[:2].numel(),
-        )
+        ctx.index, ctx.addresses = index, list(map(Tensor.data_ptr, parameters))
         ctx.shapes = {name: x.shape for name, x in zip(layer.inputs, tensors, strict=False)}
         for buffer, x in zip(layer.inputs.values(), tensors, strict=False):
             _fill(buffer, x)
         layer.replay_forward()
+        shape = tensors[0].shape
         return tuple(
-            _taken(buffer, tensors[0].shape if name == _MAIN else (ctx.tokens, -1), ctx.tokens)
+            _front(buffer, shape if name == _MAIN else (shape[0] * shape[1], buffer.shape[1])).clone()
             for name, buffer in layer.outputs.items()
         )
 
@@ -306,9 +304,7 @@ class _Replayed(torch.autograd.Function):
             _fill(buffer, gradient)
         layer.replay_backward()
         found = dict(zip(layer.template.tracked, layer.input_gradients, strict=True))
-        inputs = [
-            _taken(found[name], shape, ctx.tokens) if name in found else None for name, shape in ctx.shapes.items()
-        ]
+        inputs = [_front(found[name], shape).clone() if name in found else None for name, shape in ctx.shapes.items()]
         return None, None, None, *inputs, *(torch._foreach_mul(layer.gradients, 1) if layer.gradients else ())
 
 
