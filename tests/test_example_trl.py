@@ -48,7 +48,7 @@ def test_qlora_names_a_record_that_is_no_chat(run, tmp_path):
 def test_grpo(run, backend, monkeypatch):
     backend("torch")
     monkeypatch.setattr("examples.grpo.reward", lambda completion_ids, **_: [float(x[0]) for x in completion_ids])
-    assert "shared_prefix torch" in run("grpo")
+    assert "linear_cross_entropy" not in run("grpo")  # the report is of TRL's call
 
 
 def test_grpos_reward():

@@ -48,9 +48,10 @@ def test_lora_and_full_training_each_have_their_own_bounds(full, lora):
     assert [each["shares"]["loss_curve"] for each in patched] == [0.005 / full, 0.005 / full, 0.005 / lora]
 
 
-def test_a_family_has_five_rows_and_three_controls_for_lora():
+def test_a_family_has_its_rows_and_three_controls_for_lora_and_dpo():
     rows = table.rows(["llama"])
-    assert sum(not row.control_only for row in rows) == 5 and sum(row.method == "lora" for row in rows) == 3
+    assert sum(not row.control_only for row in rows) == 6
+    assert [sum(row.method == name for row in rows) for name in ("lora", "dpo")] == [3, 3]
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)

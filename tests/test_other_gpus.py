@@ -77,7 +77,7 @@ def test_attention_with_every_option_fits(size, dtype, target):
 
 
 @each_target
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "phi3", "olmo2"])
+@pytest.mark.parametrize("kind", ["gemma3", "phi3", *exhaustive("llama", "olmo2")])
 def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
     counts = []
     with compiling(target) as kernels:
@@ -94,7 +94,7 @@ def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
         assert usage.wide_loads or kernel.name == "attention_query_tiles", kernel.name
 
 
-@pytest.mark.parametrize("target", [target for target in targets.TARGETS if target.startswith("sm")])
+@pytest.mark.parametrize("target", ["sm_90", *exhaustive("sm_80", "sm_89", "sm_100")])
 def test_the_linears_of_a_decoding_step_fit(target):
     def linear(rows, widths, dtype=BF16, activation=None, bias=False, rank=0):
         weights = [torch.empty(width, 1152, dtype=dtype) for width in widths]

@@ -34,6 +34,7 @@ ONE_LINERS = {
 }
 # What `**options` takes, and AutoLigerModel's `**kwargs` beside transformers' own.
 OPTIONS = {
+    "shared_prefix": True,
     "rope": True,
     "cross_entropy": False,
     "fused_linear_cross_entropy": True,

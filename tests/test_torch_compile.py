@@ -23,6 +23,7 @@ def test_it_compiles_as_one_graph(op, launched):
 
 
 @pytest.mark.parametrize("op", calls.ARGUMENTS)
+@pytest.mark.exhaustive
 def test_it_keeps_its_kernels_when_every_size_is_a_symbol(op, launched):
     torch.compiler.reset()
     arguments = calls.ARGUMENTS[op](12, BF16)

@@ -24,6 +24,7 @@ from liger_patch.ops.internal import first_order_only
 MOST_WORK = 1e11
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
+WELL_USED = 100  # passes, after which graphs have paid for the restarts before them
 _MAIN = ""  # the name of a layer's own input and output, among the side ones
 
 
@@ -52,9 +53,9 @@ class TrainingGraphs:
 
     def discard(self) -> None:
         if self.captured is not None:
-            self.captured, self.restarts = None, self.restarts + 1
+            self.captured, self.restarts = None, 0 if self.captured.passes >= WELL_USED else self.restarts + 1
             if self.restarts == MOST_RESTARTS:
-                self.given_up = "the batches kept outgrowing them, or the parameters kept moving"
+                self.given_up = "the calls kept changing in kind or size, or the parameters kept moving"
 
     def claim(self, size: Size) -> "_Claim | None":
         """The graphs of this size, for as long as the claim lives. None if they are in use or cannot be had."""
@@ -74,7 +75,7 @@ class TrainingGraphs:
                 self.given_up = f"their capture raised {type(error).__name__}"
                 return None
             claim = _Claim(captured, captured.sizes[size], size)
-            self.captured, captured.claim = captured, weakref.ref(claim)
+            self.captured, captured.claim, captured.passes = captured, weakref.ref(claim), captured.passes + 1
             return claim
 
     def is_busy(self) -> bool:
@@ -119,7 +120,7 @@ class ForwardPass:
         return out, dict(zip(call.outputs, outputs, strict=True))
 
     def end(self) -> None:
-        """After the last layer. A pass that differed from the one before it is the pattern for the next."""
+        """After the last layer, unless one raised. A pass that differed is the pattern for the next."""
         self.ticket = None
         with self.graphs.lock:
             if self.seen and self.seen != self.graphs.templates and (self.replayed or not self.graphs.is_busy()):
@@ -164,6 +165,7 @@ class _Captured:
         self.templates, self.capacity, self.pool = templates, capacity, capture.new_pool()
         self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
         self.sizes: dict[Size, list[_LayerGraphs]] = {}
+        self.passes = 0
         self.copies: dict[Size, Copies] = {}
         self.inputs = [{name: self._rows_like(x) for name, x in each.inputs.items()} for each in templates]
         kinds = {each.kind: each.call.positions for each in templates}

@@ -15,6 +15,7 @@ from torch import Tensor
 from liger_patch import kernels
 from liger_patch.engine.blocks import Block
 from liger_patch.engine.linear import DoRA, LoRA
+from liger_patch.engine.linear.lora import SEED
 from liger_patch.engine.norm import NO_NORM, Norm
 from liger_patch.engine.run import Run, Unsupported
 
@@ -79,6 +80,10 @@ class Layer:
         return [each for each in linears if isinstance(each, LoRA)]
 
     @cached_property
+    def drops(self) -> bool:
+        return any(each.dropout for each in self.adapters)
+
+    @cached_property
     def adapter_names(self) -> list[str]:
         groups = [group for step in self.steps for group in step.block.groups]
         return [name for group in groups if group.adapters for name in group.adapters.names]
@@ -111,6 +116,8 @@ class Layer:
 
         `normed` is the first block's input, where the layer before has made that already.
         """
+        if self.drops and SEED not in run.saved:  # now, as the last product runs after the saving
+            run.saved[SEED] = torch.randint(2**62, (1,), device=x.device)
         for index, step in enumerate(self.steps):
             finish = step.block.forward(run, step.input(run, x) if normed is None else normed)
             normed = None

@@ -92,7 +92,7 @@ EXPERTS, RECURRENT = "its layers have experts", "some of its layers are recurren
 STATE = "its recurrent layers would carry their state from one sequence into the next"
 IMAGES, INPUTS = "its decoder is given image positions or masks", "each of its layers has inputs of its own"
 _QWEN2_MLP, _ROUTER = {"MLP": "Qwen2MLP"}, {"TopKRouter": "Gemma4TextRouter"}
-_ON_THE_WAY = {"language_model", "model", "_orig_mod", "_checkpoint_wrapped_module"}  # the last two are torch's
+_ON_THE_WAY = ("_checkpoint_wrapped_module", "_orig_mod", "language_model", "model")  # the first two are torch's
 
 # fmt: off
 FAMILIES = {family.model_type: family for family in (
@@ -175,8 +175,8 @@ def find_models(root: nn.Module) -> list[tuple[Any, Family]]:
 def path_to_decoder(model: Any) -> list[Any]:
     """The modules from `model` down to the one that holds the layers. This runs at every call."""
     path = [model]
-    while "layers" not in path[-1]._modules and (inner := _ON_THE_WAY & path[-1]._modules.keys()):
-        path.append(path[-1]._modules[min(inner)])
+    while "layers" not in path[-1]._modules and (inner := [name for name in _ON_THE_WAY if name in path[-1]._modules]):
+        path.append(path[-1]._modules[inner[0]])
     return path
 
 

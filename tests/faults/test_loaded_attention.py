@@ -14,7 +14,7 @@ from transformers.integrations import flash_attention, sdpa_attention
 from liger_patch import patch
 from tests.faults.twins import assert_differ
 from tests.hf.models import assert_same, batch, padded, results, tiny
-from tests.support import DEVICE, ON_GPU, tensor
+from tests.support import DEVICE, ON_GPU, exhaustive, tensor
 
 PLACE = torch.arange(14, device=DEVICE)[None]
 
@@ -91,8 +91,9 @@ def test_the_documents_are_those_that_flash_attention_finds(packing, extra, flas
 
 @pytest.mark.parametrize(
     ("packing", "use_cache", "fits"),
-    [("restarts", False, True), ("restarts with their lengths", False, True), ("nothing packed", True, True),
-     ("restarts", True, False), ("a skip", False, False), ("lengths at other places", False, False)],
+    [("restarts with their lengths", False, True), ("a skip", False, False),
+     *exhaustive(("restarts", False, True), ("nothing packed", True, True), ("restarts", True, False),
+                 ("lengths at other places", False, False))],
 )  # fmt: skip
 def test_compiled_it_finds_the_same_documents_or_says_so(packing, use_cache, fits, flash_calls):
     if ON_GPU and not fits:

@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM, LlamaModel
 from liger_patch import patch, report
 from tests.faults.twins import inputs, layer, patched_model, step, stock_model, untouched
 from tests.hf.models import assert_same, batch, gradients, results, tiny, with_lora
-from tests.support import ON_GPU
+from tests.support import ON_GPU, exhaustive
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -154,7 +154,7 @@ def test_generate_with_gradients_gives_them(kind):
     assert_same(*found)
 
 
-@pytest.mark.parametrize("use_cache", [None, False, True])
+@pytest.mark.parametrize("use_cache", [None, *exhaustive(False, True)])
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.parametrize("checkpointing", [True, False])
 def test_a_seed_gives_the_same_dropout_with_and_without_gradients(use_cache, labelled, checkpointing):

@@ -42,6 +42,7 @@ def test_with_the_adapter_on_and_off(setting, replays):
     stock = adapted(setting).eval()
     model = patch(copy.deepcopy(stock))
     assert_generates_as_stock(stock, model, max_new_tokens=2)
+    assert bool(replays) == (setting != "trainable tokens")
     with stock.disable_adapter(), model.disable_adapter(), torch.no_grad():
         assert_generates_as_stock(stock, model, max_new_tokens=2)
         assert report(model)["generate"].notes == ("in our loop",)
@@ -49,8 +50,9 @@ def test_with_the_adapter_on_and_off(setting, replays):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_doras_dropout_with_the_same_masks(checkpointing, monkeypatch):
-    stock = with_lora(tiny(num_hidden_layers=1), use_dora=True, lora_dropout=0.3).train()
+@pytest.mark.parametrize("targets", ["all-linear", ["down_proj"]], ids=str)
+def test_doras_dropout_with_the_same_masks(targets, checkpointing, monkeypatch):
+    stock = with_lora(tiny(num_hidden_layers=1), use_dora=True, lora_dropout=0.3, target_modules=targets).train()
     model, masks, apply = patch(copy.deepcopy(stock), strict=True), {}, kernels.dropout.apply
     if checkpointing:
         model.gradient_checkpointing_enable()

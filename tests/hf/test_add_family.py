@@ -14,7 +14,7 @@ from liger_patch import add_family, patch, report
 from liger_patch.hf import families
 from liger_patch.hf.families import FAMILIES
 from tests.hf.models import assert_as_stock, batch, config_for, padded, tiny
-from tests.support import DEVICE
+from tests.support import DEVICE, exhaustive
 
 
 class AlpacaConfig(LlamaConfig):
@@ -73,7 +73,7 @@ IDLE = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("what", IDLE)
+@pytest.mark.parametrize("what", [*list(IDLE)[::2], *exhaustive(*list(IDLE)[1::2])])
 def test_what_a_tiny_input_leaves_idle_is_refused(what, alpaca):
     old, added, part = IDLE[what]
     stock = alpaca(old, old + added)

@@ -142,6 +142,7 @@ def test_lora_and_checkpointing(family, wiring):
     assert_as_stock(stock, with_images(stock, padded((14, 9))), strict=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_released_sizes_pass_the_check_through_the_one_liner(family):
     """Each config's defaults are those of a large model, here without storage."""

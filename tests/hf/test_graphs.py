@@ -174,6 +174,18 @@ def test_batches_on_both_sides_of_a_window_share_their_graphs(replays):
     assert replays == ["forward"] * 3
 
 
+def test_a_pass_that_raised_costs_no_capture(replays, monkeypatch):
+    model = warmed(tiny())
+    model(**batch())
+    captured, run_layer = held(model), graphs.ForwardPass.run_layer
+    with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
+        patches.setattr(graphs.ForwardPass, "run_layer", lambda self, *a: 1 / 0 if self.seen else run_layer(self, *a))
+        model(**batch())
+    gc.collect()
+    assert_as_stock(tiny(), patched=model)
+    assert held(model) is captured and replays[-1] == "backward"
+
+
 def test_switched_off(replays):
     warmed(tiny(), cuda_graphs=False)(**batch())
     assert not replays

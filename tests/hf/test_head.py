@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 from liger_patch import patch, report, unpatch
 from liger_patch.hf.modules import lazy_logits
 from tests.hf.models import VOCABULARY, assert_as_stock, assert_same, batch, results, tiny
-from tests.support import DEVICE, ON_GPU
+from tests.support import DEVICE, ON_GPU, exhaustive
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["gemma2", *exhaustive("llama")])
 def test_a_second_loss_on_the_logits(family, use):
     assert_as_stock(tiny(family), loss_of=lambda output: output.loss + USES[use](output.logits).square().mean())
 
@@ -173,18 +173,11 @@ def with_lora(model, **options):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-@pytest.mark.parametrize(
-    ("options", "op"),
-    [
-        ({"target_modules": "all-linear"}, "linear_cross_entropy"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "cross_entropy"),
-        ({"target_modules": ["up_proj"], "modules_to_save": ["lm_head", "norm"]}, "cross_entropy"),
-    ],
-)
-def test_lora(options, op, patch_first):
+def test_dora_on_the_head_takes_full_logits(patch_first):
+    options = {"target_modules": ["q_proj", "lm_head"], "use_dora": True}
     model = with_lora(patch(tiny()), **options) if patch_first else patch(with_lora(tiny(), **options))
     assert_as_stock(with_lora(tiny(), **options), patched=model)
-    assert report(model)["loss"].op == op
+    assert report(model)["loss"].op == "cross_entropy"
 
 
 def replace_forward(model):

@@ -215,6 +215,11 @@ def test_a_weight_whose_memory_was_freed_raises():
         model.lm_head.weight.data = torch.empty(0)
 
 
+def test_a_hook_that_would_miss_the_loss_is_warned_of(caplog):
+    pair()[1](**batch()).logits.register_hook(lambda gradient: 0 * gradient)
+    assert "misses the gradient of outputs.loss" in caplog.text and OPTION in caplog.text
+
+
 def test_an_edited_bias_changes_nothing():
     head, hidden = torch.nn.Linear(4, 6, device=DEVICE), torch.randn(3, 4, device=DEVICE)
     expected, logits = head(hidden), lazy_logits.defer(head, hidden)

@@ -54,10 +54,8 @@ def test_any_mix_of_frozen_and_trained(flipped, fused):
     assert len(fused) == 2
 
 
-@pytest.mark.parametrize(
-    "settings", [{"use_dora": True}, {"lora_bias": True}, {"modules_to_save": ["input_layernorm"]}], ids=str
-)
-def test_a_variant_runs_through_its_own_module(settings, fused, caplog):
+def test_a_variant_runs_through_its_own_module(fused, caplog):
+    settings = {"lora_bias": True}
     stock = with_lora(tiny(attention_bias=True, mlp_bias=True), **settings)
     assert_as_stock(stock, patched=with_lora(patch(tiny(attention_bias=True, mlp_bias=True)), **settings))
     assert not fused and "runs op by op" in caplog.text

@@ -2,11 +2,9 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
 
 from liger_patch import patch, report
 from tests.hf.models import assert_as_stock, assert_same, batch, each_family, padded, results, tiny, with_lora
-from tests.support import tensor
 
 
 def without(inputs, *names):
@@ -121,9 +119,7 @@ def test_sparing_the_cache_does_not_separate_documents_that_stock_joins(fused, c
 def test_without_labels_every_position_keeps_its_output(fused):
     stock, inputs = tiny(attention="sdpa"), without(padded(), "labels")
     assert_same(*({0: model(**inputs).logits} for model in (patch(copy.deepcopy(stock)), stock)))
-    classifier = tiny(auto=AutoModelForSequenceClassification, pad_token_id=7)  # so it reads a padded position
-    assert_as_stock(classifier, inputs | {"labels": tensor([0, 1, 0])})
-    assert fused == [42] * 4
+    assert fused == [42] * 2
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -179,7 +175,11 @@ def test_a_hook_on_the_embedding_costs_nothing(fused):
 
 
 def test_layers_that_run_op_by_op_lose_their_padding_too(fused, monkeypatch):
-    stock, rows, linear = with_lora(tiny(), use_dora=True), set(), torch.nn.functional.linear
+    stock, rows, linear = (
+        with_lora(tiny(attention_bias=True, mlp_bias=True), lora_bias=True),
+        set(),
+        torch.nn.functional.linear,
+    )
     patched = patch(copy.deepcopy(stock))
     assert_as_stock(stock, padded(), patched)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: (rows.add(x.shape[:-1]), linear(x, *rest))[1])

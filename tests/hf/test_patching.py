@@ -19,7 +19,7 @@ from liger_patch import AutoLigerModel, apply_liger_kernel_to_llama, patch, repo
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.install import verification
 from tests.hf.models import assert_as_stock, batch, config_for, each_family, results, tiny, with_lora
-from tests.support import BF16, DEVICE, ON_GPU
+from tests.support import BF16, DEVICE, ON_GPU, exhaustive
 
 
 def is_patched(model):
@@ -245,7 +245,7 @@ def test_the_report_names_implementations_and_reasons(backend):
     assert (entry.modules, entry.implementation, entry.notes) == (5, "torch", ("triton does not run on cpu",))
 
 
-@pytest.mark.parametrize("layout", ["dense", "packed", "right padded"])
+@pytest.mark.parametrize("layout", ["packed", *exhaustive("dense", "right padded")])
 def test_a_whole_graph_compiles(layout, launched):
     model, inputs = patch(tiny("gemma2")), batch(layout)
     torch.compiler.reset()

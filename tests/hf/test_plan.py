@@ -131,6 +131,9 @@ def test_generate_is_reported():
     assert report(model)["generate"].notes == ("in our loop",) and report(model).real_tokens == 4
     model.generate(tokens, max_new_tokens=2, use_cache=False)
     assert "chooses its cache" in report(model)["generate"].notes[0]
+    for search in ({"num_beams": 2}, {"prompt_lookup_num_tokens": 2}):
+        model.generate(tokens, max_new_tokens=2, **search)
+        assert report(model)["generate"].notes == ("the call uses beams or assistance",)
 
 
 def test_the_reports_work_is_linear_in_the_layers():

@@ -18,7 +18,7 @@ from tests.hf.models import (
     results,
     tiny,
 )
-from tests.support import BF16, DEVICE, FP16, ON_GPU
+from tests.support import BF16, DEVICE, FP16, ON_GPU, exhaustive
 
 KERNELS = {
     "rope": {"rope_rotate"},
@@ -34,7 +34,7 @@ BY_DEFAULT = OP_BY_OP - KERNELS["rope"] | {"head_rope_forward", "head_rope_backw
 
 
 @every_family
-@pytest.mark.parametrize("layout", ["dense", "right padded", "left padded", "packed"])
+@pytest.mark.parametrize("layout", ["right padded", "packed", *exhaustive("dense", "left padded")])
 def test_loss_logits_and_gradients(family, layout, launched):
     loaded = "eager" if "padded" in layout else "sdpa"  # the two differ on labelled padding that sees no key
     assert_as_stock(tiny(family), batch(layout), patch(tiny(family, loaded), strict=True))
@@ -96,7 +96,7 @@ def test_a_base_model_and_a_classifier(launched):
     assert_as_stock(tiny(auto=AutoModelForSequenceClassification), {"input_ids": tokens, "labels": tokens[:, 0] % 2})
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["gemma2", *exhaustive("llama", "gemma3_text")])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("layout", ["dense", "left padded"])
 def test_transformers_own_loop(family, cache, layout, launched):
@@ -120,6 +120,7 @@ def test_several_tokens_after_a_cache(family):
 
 
 @pytest.mark.skipif(ON_GPU, reason="downloads a model, and GPU machines are often offline")
+@pytest.mark.exhaustive
 def test_the_pretrained_smollm2(launched):
     name, options = "HuggingFaceTB/SmolLM2-135M-Instruct", {"dtype": torch.float32}
     texts = ["A kernel is fast when it moves each byte once.", "Gradients must match."]

@@ -8,7 +8,20 @@ import torch.nn.functional as F
 from liger_patch import hardware, ops, reference
 from liger_patch.kernels.attention import forward_pass
 from liger_patch.testing.accuracy import assert_matches
-from tests.support import BF16, DEVICE, FP16, FP32, ON_GPU, each_dtype, each_layout, laid_out, randint, randn, tensor
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    ON_GPU,
+    each_dtype,
+    each_layout,
+    exhaustive,
+    laid_out,
+    randint,
+    randn,
+    tensor,
+)
 
 LENGTH = 420 if ON_GPU else 150  # past three tiles, and a multiple of none
 
@@ -71,7 +84,7 @@ def test_causal(size, dtype, launched):
     assert set(launched) >= {"attention_forward", "attention_dq", "attention_dkv"}
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", [FP32, *exhaustive(BF16)], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks(mask, dtype):
     check(*inputs(dtype=dtype), **MASKS[mask]())

@@ -91,8 +91,11 @@ def test_generate_follows_a_merge_that_quantises_again(load, replays):
     assert replays == ["step"] * 3
 
 
-def test_generate_after_preparing_for_training(load, replays):
+@pytest.mark.parametrize("adapters", [FP32, BF16], ids=["as PEFT has them", "as TRL casts them"])
+def test_generate_after_preparing_for_training(adapters, load, replays):
     models = [with_lora(peft.prepare_model_for_kbit_training(load(dtype=BF16, compute=x))) for x in (BF16, BF16, FP32)]
+    for name, parameter in (pair for each in models[:2] for pair in each.named_parameters()):
+        parameter.data = parameter.data.to(adapters) if "lora_" in name else parameter.data
     forced = [lambda sequences, scores: scores * 0 + (torch.arange(64, device=DEVICE) == 7)]
     patch(models[0], strict=True)
     found = [torch.stack(generate(each.eval(), logits_processor=forced, **DETAILED).logits) for each in models]

@@ -116,7 +116,10 @@ def test_dpo_reads_its_model_twice_in_all(tmp_path, monkeypatch):
 
 
 def test_a_reference_that_is_not_patched_is_named(tmp_path, caplog):
-    dpo(patch(small()), other(), tmp_path).train()
+    trainer = dpo(patch(small()), other(), tmp_path)
+    trainer.ref_model = torch.compile(trainer.ref_model, backend="eager")
+    trainer.ref_model.forward = trainer.ref_model._orig_mod.forward  # the wrapper is the point, not the compiler
+    trainer.train()
     assert "call patch(trainer.ref_model)" in caplog.text
 
 
@@ -153,7 +156,7 @@ def test_rollouts_sample_from_the_current_adapter_and_share_their_prompts(name, 
 
     def reward(completion_ids, **_):
         texts.append(completion_ids)
-        return [float(sum(ids)) for ids in completion_ids]
+        return [sum(ids) / 100 for ids in completion_ids]
 
     def make_trainer(model, _):
         sampling = {"num_generations": 2, "max_completion_length": 3, "beta": 0.1, "per_device_train_batch_size": 4}

@@ -36,7 +36,7 @@ class LoRA(NamedTuple):
         ):
             raise Unsupported(f"the shapes of {self.a} and {self.b} do not fit their linear")
         # Without autocast PEFT computes in the adapter's dtype, whose range fp16 lacks.
-        if run.dtype not in (a.dtype, torch.bfloat16, autocast_dtype(a)):
+        if run.dtype not in (a.dtype, torch.bfloat16, torch.float32, autocast_dtype(a)):
             raise Unsupported(
                 f"an adapter is {a.dtype} and its input {run.dtype}, without autocast", "use autocast, or bfloat16"
             )
@@ -124,6 +124,4 @@ class Adapters:
 
 def dropped(run: Run, adapter: LoRA, out: Tensor, x: Tensor, add: bool = False) -> Tensor:
     """Write `x` under the adapter's mask into `out`. The mask is the same in every pass of a call."""
-    if SEED not in run.saved:
-        run.saved[SEED] = torch.randint(2**62, (1,), device=x.device)
     return kernels.dropout.apply(out, x, run.saved[SEED], zlib.crc32(adapter.a.encode()) >> 1, adapter.dropout, add)

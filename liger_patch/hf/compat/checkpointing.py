@@ -1,10 +1,9 @@
 """The function that transformers keeps on a layer to checkpoint it."""
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,17 +15,34 @@ def is_plain(function: Any) -> bool:
     return plain and function.keywords.keys() <= {"use_reentrant", "preserve_rng_state"}
 
 
-@contextlib.contextmanager
-def without_reentry(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """A reentrant checkpoint gives a gradient to what a layer returns, and none to what leaves it in another way."""
-    given = {each: vars(each)[FUNCTION] for each in layers if _is_reentrant(vars(each).get(FUNCTION))}
-    try:
-        for layer, function in given.items():
-            vars(layer)[FUNCTION] = functools.partial(function, use_reentrant=False)
-        yield
-    finally:
-        for layer, function in given.items():
-            vars(layer)[FUNCTION] = function
+def avoid_reentry(model: Any, decoder: Any, arguments: dict[str, Any]) -> None:
+    """Switch to the other kind of checkpoint, if this call passes tensors in ways that a reentrant one does not see.
+
+    That gives a gradient to a layer's positional inputs, from what it returns. Shared keys, router logits and attention
+    weights leave otherwise, and Llama 4's vision layers get their input by keyword.
+    """
+    if not (decoder.training and getattr(decoder, "gradient_checkpointing", False)):
+        return
+    config, recorded = decoder.config, ("output_router_logits", "output_attentions")
+    asked = any(arguments.get(name) or getattr(config, name, False) for name in recorded)
+    if asked or getattr(config, "num_kv_shared_layers", 0) or model.config.model_type == "llama4":
+        _switch(model, decoder)
+
+
+@torch.compiler.assume_constant_result  # so that it runs when a call is traced, before the layers are
+def _switch(model: nn.Module, decoder: Any) -> None:
+    if any(_is_reentrant(vars(layer).get(FUNCTION)) for layer in decoder.layers):
+        for module in model.modules():
+            if _is_reentrant(vars(module).get(FUNCTION)):
+                given = vars(module)[FUNCTION]
+                setattr(module, FUNCTION, ours := functools.partial(given, use_reentrant=False))
+                vars(module)["_liger_reentrant"] = given, ours
+
+
+def put_back(module: nn.Module) -> None:
+    given, ours = vars(module).get("_liger_reentrant", (None, None))
+    if ours is not None and vars(module).get(FUNCTION) is ours:
+        vars(module)[FUNCTION] = given
 
 
 def _is_reentrant(function: Any) -> bool:

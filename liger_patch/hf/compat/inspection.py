@@ -119,7 +119,7 @@ def has_only_framework_hooks(module: nn.Module) -> bool:
     hooks += [hook for kind in kinds for hook in getattr(torch_module, f"_global{kind}").values()]
     if "forward" in module.__dict__:
         hooks.append(module.__dict__.get("_hf_hook") if reaches_class_forward(module) else None)
-    return all(_only_records(hook) or _is_framework_hook(hook) for hook in hooks)
+    return all(_changes_no_value(hook) or _is_framework_hook(hook) for hook in hooks)
 
 
 def _is_framework_hook(hook: Any) -> bool:

@@ -52,4 +52,5 @@ def distilling_trainer() -> Any:
 
 def other_models(trainer: Any) -> dict[str, Any]:
     teachers = {f"teacher_models[{key!r}]": each for key, each in getattr(trainer, "teacher_models", {}).items()}
-    return {name: x for name, x in ({"ref_model": getattr(trainer, "ref_model", None)} | teachers).items() if x}
+    models = {"ref_model": getattr(trainer, "ref_model", None)} | teachers
+    return {name: each for name, each in models.items() if each is not None}

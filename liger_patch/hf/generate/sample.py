@@ -37,13 +37,27 @@ def members(stock: Any) -> dict[str, Any]:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # a new thread is on 0
             output = _generate(self, plan, input_ids, **kwargs)
         if isinstance(output, Fallback):
-            (plan := Plan()).decide("generate", output)
-            output = _taking_turns(stock._sample, input_ids)(self, input_ids, **kwargs)
-            plan = (state.last or plan).with_decisions_of(plan)
+            return _fall_back(output, _taking_turns(stock._sample, input_ids), self, input_ids, **kwargs)
         state.last = plan
         return output
 
-    return {"_sample": _sample}
+    def noted(name: str) -> Any:
+        @functools.wraps(getattr(stock, name))
+        def search(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or "_liger_generates" not in vars(self):
+                return getattr(stock, name)(self, *args, **kwargs)
+            return _fall_back(decide.OTHER_SEARCH, getattr(stock, name), self, *args, **kwargs)
+
+        return search
+
+    return {"_sample": _sample} | {name: noted(name) for name in ("_beam_search", "_assisted_decoding")}
+
+
+def _fall_back(why: Fallback, loop: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    (plan := Plan()).decide("generate", why)
+    output, state = loop(model, *args, **kwargs), state_of(model.base_model)
+    state.last = (state.last or plan).with_decisions_of(plan)
+    return output
 
 
 def _taking_turns(loop: Any, input_ids: Tensor) -> Any:
@@ -97,7 +111,7 @@ def _generate(
         if len(firsts) < rows:
             runner.repeat_rows(repeats)
             logits = logits[repeats]
-        graphed = vars(model)["_liger_generates"] == "graphs" and capture.available(tokens.device)
+        graphed = plan.decide("graphs", decide.of_graphs(model, tokens.device))
         step: Callable[..., Tensor] = functools.partial(runner.step, graphed=graphed)
         if any(map(_may_change_the_model, (*logits_processor, *stopping_criteria, streamer))):
             step = _watchful_step(model, runner, graphed)
@@ -107,8 +121,8 @@ def _generate(
         )
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         plan.decide("generate", None)
-        ungraphed = logged(runner.given_up) if runner.given_up else None
-        plan.decide("graphs", ungraphed if graphed else expected("cuda_graphs=False, or they cannot be captured here"))
+        if graphed and runner.given_up:
+            plan.decide("graphs", logged(runner.given_up))
         plan.decide("padding_free", None if batch.real is None else expected("the call has a cache"))
         plan.real_tokens = (rows * length if real is None else int(real.sum())) + rows * steps
         plan.computed_tokens = runner.computed_tokens

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from liger_patch.hf.compat.checkpointing import FUNCTION
+from liger_patch.hf.compat.checkpointing import FUNCTION, put_back
 from liger_patch.hf.compat.classes import stock_class
 from liger_patch.hf.families import Family
 from liger_patch.hf.install.swap import attach, detach
@@ -58,6 +58,7 @@ def install(
 def remove(model: nn.Module) -> None:
     for module in model.modules():
         detach(module)
+        put_back(module)
         if "_liger_state" in vars(module):
             state_of(module).release()
         for name in [name for name in vars(module) if name.startswith("_liger_")]:

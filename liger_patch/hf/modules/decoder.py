@@ -1,6 +1,5 @@
 """The decoder: its own `forward`, with the kind of mask that the plan allows and the call handed down to the layers."""
 
-import contextlib
 import functools
 import inspect
 from typing import Any
@@ -20,7 +19,7 @@ from liger_patch.hf.plan import attention, flash, layer, packing, padding
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
 from liger_patch.hf.plan.state import State, new_plan, state_of
-from liger_patch.hf.read.inputs import asks_for, cache_of, is_empty, tokens_of
+from liger_patch.hf.read.inputs import cache_of, is_empty, tokens_of
 
 
 def members(
@@ -44,6 +43,7 @@ def members(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = kwargs.pop(KEYWORD, None)
         arguments = dict(zip(parameters, args, strict=False)) | kwargs
+        checkpointing.avoid_reentry(self, self, arguments)
         if torch.compiler.is_compiling():
             return (compact if _compiles_with_compact_masks(self, arguments) else stock.forward)(self, *args, **kwargs)
         if len(arguments) != len(args) + len(kwargs):
@@ -57,16 +57,13 @@ def members(
         fallback = layer.of_graphs(self, call.structure, state.graphs.given_up, cuda_graphs)
         call.graphs = None if fallback else ForwardPass(state.graphs)
         try:
-            with (
-                checkpointing.without_reentry(self.layers)
-                if _has_side_outputs(self, arguments)
-                else contextlib.nullcontext()
-            ):
-                output = _run(self, call, state, arguments, stock.forward, compact)
+            output = _run(self, call, state, arguments, stock.forward, compact)
         finally:
             done, call.graphs = call.graphs, None
             if done is not None:
-                done.end()
+                done.ticket = None  # a traceback may keep it
+        if done is not None:
+            done.end()
         call.plan.decide("graphs", fallback if done is None else layer.of_finished_pass(done))
         if done is not None and done.replayed:
             call.plan.computed_tokens = done.size
@@ -138,14 +135,6 @@ def _refuse(call: Call, fallback: Fallback) -> None:
     call.plan.decide("attention", fallback)
     if call.structure.layers:
         call.plan.decide("layer", fallback)
-
-
-def _has_side_outputs(decoder: Any, arguments: dict[str, Any]) -> bool:
-    """Whether a checkpointed layer hands on tensors that it does not return."""
-    if not (decoder.gradient_checkpointing and decoder.training):
-        return False
-    recorded = any(asks_for(decoder.config, arguments, name) for name in ("output_router_logits", "output_attentions"))
-    return recorded or bool(getattr(decoder.config, "num_kv_shared_layers", 0))
 
 
 def _compiles_with_compact_masks(decoder: Any, arguments: dict[str, Any]) -> bool:

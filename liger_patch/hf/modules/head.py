@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
-from liger_patch.hf.compat import sharding
+from liger_patch.hf.compat import checkpointing, sharding
 from liger_patch.hf.compat.classes import as_forward_of, shallow_copy
-from liger_patch.hf.families import path_to_decoder
+from liger_patch.hf.families import decoder_of, path_to_decoder
 from liger_patch.hf.modules import loss, masks, trl
 from liger_patch.hf.modules.lazy_logits import defer
 from liger_patch.hf.plan import attention, padding
@@ -28,6 +28,8 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.training and "_liger_patch" in self.__dict__:
+            checkpointing.avoid_reentry(self, decoder_of(self), kwargs)
         # Under torch.compile the compiler fuses the stock loss itself, and cannot trace lazy logits.
         if torch.compiler.is_compiling() or KEYWORD in kwargs or "_liger_patch" not in vars(self):
             return stock.forward(self, *args, **kwargs)

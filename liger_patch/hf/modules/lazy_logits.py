@@ -21,13 +21,16 @@ from torch._dynamo import symbolic_convert
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from liger_patch.hf.compat.provenance import home_of
 from liger_patch.hf.modules.hollow import Hollow, hollow
+from liger_patch.log import warn_once
 
 Steps = tuple[tuple[Any, ...], ...]  # each is a tensor method's name, then its arguments
 REMEDY = "or patch with fused_linear_cross_entropy=False to have them computed in the forward pass"
 
 _FUSED = "liger_fused_loss"
 _NO_MEMORY = f"outputs.logits have no memory of their own; use a clone, {REMEDY}"
+_MISSES_THE_LOSS = f"a hook on outputs.logits misses the gradient of outputs.loss; call without labels, {REMEDY}"
 _TOO_LATE = f"the head's weight changed before backward through outputs.logits; step afterwards, {REMEDY}"
 _SCALAR_STEPS: dict[Any, str] = {
     **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__), "div"),
@@ -265,6 +268,8 @@ class LazyLogits(Hollow):
             if function in (Tensor.__deepcopy__, Tensor.__reduce_ex__):
                 plain = _read(this).requires_grad_(this.requires_grad and this.is_leaf)
                 return function(plain, {} if function is Tensor.__deepcopy__ else args[1])
+            if function is Tensor.register_hook and not _is_a_frameworks(args[1]):
+                warn_once(_MISSES_THE_LOSS)
             if function in (Tensor.detach_, torch.detach_):
                 this.pending = this.pending.detached()
             elif this.pending.values is None and (lazy := _without_reading(function, *args, **kwargs)) is not None:
@@ -303,6 +308,11 @@ class LazyLogits(Hollow):
 def _read(logits: LazyLogits) -> Tensor:
     """A new alias of the values, so that no reader can change their shape for the others."""
     return logits.pending.contents.read().detach()
+
+
+def _is_a_frameworks(hook: Any) -> bool:
+    """FSDP and DeepSpeed hook every output, to learn when the backward pass starts."""
+    return home_of(getattr(hook, "func", hook)).startswith(("torch.", "deepspeed."))
 
 
 def _placement(x: Tensor) -> tuple[Any, ...]:

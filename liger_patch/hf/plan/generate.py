@@ -6,6 +6,7 @@ import torch
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from liger_patch.engine import capture
 from liger_patch.engine.call import LayerCall
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.classes import runs_ours
@@ -13,7 +14,7 @@ from liger_patch.hf.compat.inspection import is_hooked, is_unhooked, reaches_cla
 from liger_patch.hf.compat.provenance import is_foreign
 from liger_patch.hf.families import family_of
 from liger_patch.hf.plan import attention, layer, loss, prefixes
-from liger_patch.hf.plan.decisions import Fallback, logged
+from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.plan.padding import PEFT, is_known
 from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.attention import follows_length
@@ -21,6 +22,7 @@ from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes
 
 _INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
 _OUTPUTS = ("output_attentions", "output_hidden_states")
+OTHER_SEARCH = expected("the call uses beams or assistance")
 # Our loop calls none of these, so it serves only a model that has not changed them.
 _BYPASSED = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -104,6 +106,15 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     usual = has_usual_shapes(inputs, batch, length)
     if not (usual and batch and length and tokens.device == model.device and criteria.max_length is not None):
         return logged("the inputs are unusual in shape or device")
+    return None
+
+
+def of_graphs(model: Any, device: torch.device) -> Fallback | None:
+    if vars(model)["_liger_generates"] != "graphs" or not capture.available(device):
+        return expected("cuda_graphs=False, or they cannot be captured here")
+    for module in (*model.lm_head.modules(), *model.base_model.embed_tokens.modules()):
+        if "trainable_tokens_delta" in module._modules and not (module.merged or module.disable_adapters):
+            return logged("PEFT uploads the indices of trainable tokens at each step", "call merge_adapter() first")
     return None
 
 

@@ -129,8 +129,9 @@ def _of_cache(call: Call, cache: Any, reading: Reading) -> Fallback | None:
     if torch.is_grad_enabled():
         return logged("the call continues a cache with gradients on", "use torch.no_grad() if you need none")
     # With gradients this call would draw PEFT's masks, and a pass that is repeated with them needs the same ones.
-    drops = any(adapter.dropout for adapter in reading.layer.adapters)
-    return logged("the call continues a cache with LoRA's dropout on", "call eval() first") if drops else None
+    if reading.layer.drops:
+        return logged("the call continues a cache with LoRA's dropout on", "call eval() first")
+    return None
 
 
 def of_graphs(decoder: Any, structure: Any, given_up: str | None, wanted: bool) -> Fallback | None:

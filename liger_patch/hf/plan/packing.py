@@ -27,7 +27,9 @@ def check(decoder: Any, arguments: dict[str, Any]) -> None:
         return
     _check_chunks(decoder, positions, mask)
     recurrent = any("linear_attn" in layer._modules for layer in decoder.layers)
-    if recurrent and not ("fla" in sys.modules and arguments.get("cu_seq_lens_q") is not None):
+    # The recurrence and the convolution each restart only with a library of its own, and an argument of its own.
+    restarted = {"fla": "cu_seq_lens_q", "causal_conv1d": "seq_idx"}.items()
+    if recurrent and not all(library in sys.modules and arguments.get(name) is not None for library, name in restarted):
         remedy = NO_PACKING
     elif loaded_with_flash(decoder.config):
         return  # `flash` sees to those

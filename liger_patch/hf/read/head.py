@@ -43,9 +43,10 @@ def head(module: Any) -> Head:
         adapter = module.token_adapter
         for each in (module, adapter):
             require_plain("lm_head", each, type(each))
-        if adapter.merged or len(adapter.active_adapters) > 1:
-            raise Unsupported("the trainable tokens of lm_head are merged, or of several adapters")
-        found, tokens = dense(reader, "lm_head", adapter.base_layer), None if adapter.disable_adapters else adapter
+        if (adapter.merged and adapter.disable_adapters) or len(adapter.active_adapters) > 1:
+            raise Unsupported("the trainable tokens of lm_head have yet to unmerge, or are of several adapters")
+        found = dense(reader, "lm_head", adapter.base_layer)
+        tokens = None if adapter.disable_adapters or adapter.merged else adapter
     else:
         found = linear(reader, "lm_head", module)  # type: ignore[assignment]
     result = Head(found, {name: store[key] for name, (store, key) in reader.sources.items()}, tokens)
