@@ -143,6 +143,7 @@ def test_adapters_run_inside_a_steps_products(settings, launched):
     stock = with_lora(tiny("qwen2", num_hidden_layers=1, layer_types=["full_attention"]).to(BF16), **settings).eval()
     forced = [lambda sequences, scores: scores * 0 + (torch.arange(64, device=DEVICE) == 7)]
     models = patch(copy.deepcopy(stock), cuda_graphs=False), stock, copy.deepcopy(stock).float()
+    generate(models[0], max_new_tokens=2), launched.clear()  # the first call also compiles ahead
     found = [generate(each, prompts((20, 3), 20), logits_processor=forced, **DETAILED).logits for each in models]
     assert_accurate(*map(torch.stack, found))
     assert launched.count("few_rows_linear") == 3 * (6 if "rank_pattern" in settings else 8)

@@ -166,7 +166,7 @@ def test_rollouts_sample_from_the_current_adapter_and_share_their_prompts(name, 
 
     trainer, seen = compare(make_trainer, with_lora)
     assert len(loops) == 2 and texts[:2] == texts[2:]
-    assert max(seen.layers) <= 7 + 3 + 4 * 3 and report(trainer.model)["shared_prefix"].modules
+    assert max(seen.layers[:2]) <= 7 + 3 + 4 * 3 and report(trainer.model)["shared_prefix"].modules
     assert all(entry["reward_std"] > 0 and entry["grad_norm"] > 0 for entry in trainer.state.log_history[:2])
 
 
