@@ -44,7 +44,7 @@ def asked(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
     monkeypatch.setattr(launcher, "_run", run)
     monkeypatch.setattr(few_rows, "_compiled", set())
-    decode._compile_merge.cache_clear()
+    monkeypatch.setattr(decode, "_compiled", set())
     return binaries
 
 

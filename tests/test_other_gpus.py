@@ -8,6 +8,7 @@ import torch
 from liger_patch import ops
 from liger_patch.engine.batch import Batch
 from liger_patch.kernels import few_rows, four_bit, gather, launcher
+from liger_patch.kernels.attention import decode
 from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from liger_patch.testing import targets
 from tests import calls
@@ -30,7 +31,8 @@ def compiling(target):
 
     with targets.pretending(target), pytest.MonkeyPatch.context() as patches:
         patches.setattr(launcher, "_run", compile_instead)
-        patches.setattr(few_rows, "_compiled", set())
+        for module in (few_rows, decode):
+            patches.setattr(module, "_compiled", set())
         yield kernels.values()
     assert kernels
     for kernel in kernels.values():

@@ -4,7 +4,7 @@ A node for each op would leave a small model waiting for Python.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -108,7 +108,7 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, call: LayerCall, matrix: Tensor, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Aliases, as torch's linear saves: a later `weight.data = ...` must not reach the backward pass.
         ctx.save_for_backward(matrix, *call.positions[:3], *map(Tensor.detach, tensors), *run.saved.values())
-        ctx.call = replace(call, parameters={}, inputs={}, positions=None)  # type: ignore[arg-type]
+        ctx.settings = call.layer, call.dtype, call.recompute, call.outputs
         ctx.names, ctx.saved_names, ctx.shape = list(run.tensors), list(run.saved), x.shape
         ctx.copies = call.positions.copies
         ctx.set_materialize_grads(False)
@@ -123,7 +123,8 @@ class _Recorded(torch.autograd.Function):
             ctx.needs_input_grad,
         )
         positions = Positions(cos, sin, ranges, ctx.copies)
-        call = replace(ctx.call, parameters=dict(zip(names, rest, strict=False)), positions=positions)
+        layer, dtype, recompute, outputs = ctx.settings
+        call = LayerCall(layer, dict(zip(names, rest, strict=False)), positions, dtype, recompute, {}, outputs)
         saved = dict(zip(ctx.saved_names, rest[len(names) :], strict=True))
         needs = {name for name, needed in zip(names, wanted, strict=True) if needed}
         given = {name: each for name, each in zip(call.outputs, doutputs, strict=True) if each is not None}

@@ -1,8 +1,11 @@
 """Training on CUDA graphs, two for each layer, so that a small model does not wait for Python.
 
-Each layer takes and returns ordinary tensors, so anything may happen between two layers. The batch is laid out as one
-row and filled up to one of a few sizes, so that lengths which change every step share their graphs. All graphs take
-their activations from one pool, in the order of their capture, so only one forward pass at a time may hold it.
+The batch is laid out as one row and filled up to one of a few sizes, so that lengths which change every step share
+their graphs. All graphs take their activations from one pool, in the order of their capture, so only one forward pass
+at a time may hold it.
+
+A layer takes and returns ordinary tensors, so anything may happen between two layers. Where the caller knows that
+nothing does, a span of layers shares one autograd node, and hands its buffers on without copies.
 """
 
 import threading
@@ -25,6 +28,7 @@ MOST_WORK = 1e11
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
 WELL_USED = 100  # passes, after which graphs have paid for the restarts before them
+_WATCHED = "the decoder skipped a layer, or changed its hidden states between two; patch with cuda_graphs=False"
 _MAIN = ""  # the name of a layer's own input and output, among the side ones
 
 
@@ -85,11 +89,14 @@ class TrainingGraphs:
 class ForwardPass:
     """Runs one pass's layers: on the graphs while its calls are the ones that they hold, and else launch by launch."""
 
-    def __init__(self, graphs: TrainingGraphs) -> None:
+    def __init__(self, graphs: TrainingGraphs, unwatched: int = 0) -> None:
+        """`unwatched` is the number of layers, if each one's output will go to the next one and nowhere else."""
         self.graphs, self.expected, self.settings = graphs, graphs.templates, capture.matmul_settings()
+        self.unwatched = unwatched
         self.seen: list[_Template] = []
         self.kinds: dict[int, tuple[int, Positions]] = {}  # by identity, so equal positions may stay apart
         self.ticket: Any = None
+        self.span: _Span | None = None  # replayed, and still without a node
         self.tokens = self.size = self.replayed = 0
         self.too_large = False
 
@@ -103,24 +110,55 @@ class ForwardPass:
             return run_layer(x, call)
         is_new = id(call.positions) not in self.kinds
         kind, _ = self.kinds.setdefault(id(call.positions), (len(self.kinds), call.positions))
-        signature = (x.dtype, x.device, x.shape[2], x.requires_grad, kind, self.settings, call.signature)
+        tracked = x.requires_grad if self.span is None else self.expected[index - 1].is_differentiated
+        signature = (x.dtype, x.device, x.shape[2], tracked, kind, self.settings, call.signature)
         same = index < len(self.expected) and self.expected[index].signature == signature
+        if not same or tokens != self.tokens:
+            x, self.ticket = self.settled(x), None
         self.seen.append(self.expected[index] if same else _Template(x, call, kind, signature))
         if same and index == 0 and _are_worth_capturing(self.expected):
             self._claim(Size.holding(tokens, call.positions.copies))
-        if not same or tokens != self.tokens:
-            self.ticket = None
         if self.ticket is None:
             return run_layer(x, call)
         if is_new:
             self.ticket.claim.captured.load_positions(kind, call.positions, x.shape[:2], self.ticket.claim.size)
+        return self._replay(index, x, call)
+
+    def settled(self, x: Tensor) -> Tensor:
+        """The last layer's output as an ordinary tensor, for a layer that will not run here."""
+        return x if self.span is None else self._close(x)[0]
+
+    def _replay(self, index: int, x: Tensor, call: LayerCall) -> tuple[Tensor, dict[str, Tensor]]:
+        layer = self.ticket.claim.layers[index]
+        if self.span is not None and x is not self.span.output:
+            raise RuntimeError(_WATCHED)
+        if self.span is None:
+            self.span = _Span([x, *call.inputs.values()], [], [], [])
+            with torch.no_grad():
+                for buffer, values in zip(layer.inputs.values(), self.span.inputs, strict=True):
+                    _fill(buffer, values)
+        layer.replay_forward()
         self.replayed += 1
-        inputs, template = (x, *call.inputs.values()), self.expected[index]
-        out, *outputs = _replay(self.ticket, index, call, *inputs, *(call.parameters[x] for x in template.trained))
+        self.span.indices.append(index)
+        self.span.parameters.extend(call.parameters.values())
+        self.span.trained.extend(map(call.parameters.__getitem__, layer.template.trained))
+        if layer.feeds_the_next and index + 1 < self.unwatched:
+            self.span.output = _front(layer.outputs[_MAIN], x.shape)
+            return self.span.output, {}
+        out, *outputs = self._close(None)
         return out, dict(zip(call.outputs, outputs, strict=True))
+
+    def _close(self, x: Tensor | None) -> tuple[Tensor, ...]:
+        span: Any = self.span
+        self.span = None
+        if x is not None and x is not span.output:
+            raise RuntimeError(_WATCHED)
+        return _record(self.ticket, span, *span.inputs, *span.trained)
 
     def end(self) -> None:
         """After the last layer, unless one raised. A pass that differed is the pattern for the next."""
+        if self.span is not None:
+            raise RuntimeError(_WATCHED)
         self.ticket = None
         with self.graphs.lock:
             if self.seen and self.seen != self.graphs.templates and (self.replayed or not self.graphs.is_busy()):
@@ -146,6 +184,14 @@ class _Template:
         cos, sin = (each.new_empty(0, each.shape[2]) for each in (call.positions.cos, call.positions.sin))
         self.call = replace(call, positions=Positions(cos, sin, x.new_empty(0, 2, dtype=torch.int32)), inputs={})
         self.fingerprints = list(map(fingerprint, call.parameters.values()))
+
+    @property
+    def is_differentiated(self) -> bool:
+        return bool(self.tracked or self.trained)
+
+    def is_like(self, other: "_Template") -> bool:
+        """In its input's dtype, device and width."""
+        return self.signature[:3] == other.signature[:3]
 
     def is_current(self) -> bool:
         return self.fingerprints == list(map(fingerprint, self.call.parameters.values()))
@@ -183,7 +229,7 @@ class _Captured:
                 each.replay_forward = capture.capture(each.forward, self.pool)
             # All activations are alive meanwhile, so no backward graph writes on them, and it can run twice.
             for each in reversed(layers):
-                if each.template.tracked or each.template.trained:
+                if each.template.is_differentiated:
                     each.replay_backward = capture.capture(each.backward, self.pool)
         for each in layers:
             each.saved = {}  # the graphs of other sizes may now take the same memory
@@ -221,14 +267,18 @@ class _LayerGraphs:
         positions = Positions(cos, sin, ranges, captured.copies.get(size))
         side = {name: x for name, x in self.inputs.items() if name != _MAIN}
         self.call = replace(template.call, positions=positions, inputs=side)
-        self.outputs = {_MAIN: self._rows(_MAIN, self.inputs[_MAIN])}  # and in turn their gradients
+        self.output_gradients = {_MAIN: self._rows(_MAIN, self.inputs[_MAIN])}
+        following = captured.inputs[index + 1 :][:1]
+        self.feeds_the_next = [list(each) for each in following] == [[_MAIN]] and not (side or self.call.outputs)
+        self.feeds_the_next = self.feeds_the_next and captured.templates[index + 1].is_like(template)
+        self.outputs = {_MAIN: following[0][_MAIN][: self.size]} if self.feeds_the_next else self.output_gradients
         self.input_gradients = [self._rows(name, self.inputs[name]) for name in template.tracked]
         parameters = template.call.parameters
         self.gradients = [self._buffer(name, parameters[name], parameters[name].shape) for name in template.trained]
         self.saved: dict[str, Tensor] = {}
 
     def forward(self) -> None:
-        run, finish = self.call.forward(self.inputs[_MAIN], 1, bool(self.template.tracked or self.template.trained))
+        run, finish = self.call.forward(self.inputs[_MAIN], 1, self.template.is_differentiated)
         finish(self.outputs[_MAIN], None)
         for name in self.call.outputs:
             self.outputs[name] = self._rows(name, run.outputs[name]).copy_(run.outputs[name])
@@ -236,9 +286,9 @@ class _LayerGraphs:
 
     def backward(self) -> None:
         tracked, trained = self.template.tracked, self.template.trained
-        dx, found = self.call.backward(
-            self.inputs[_MAIN], 1, self.saved, self.outputs[_MAIN], self.outputs, _MAIN in tracked, {*tracked, *trained}
-        )
+        upstream, needs = self.output_gradients, {*tracked, *trained}
+        x = self.inputs[_MAIN]
+        dx, found = self.call.backward(x, 1, self.saved, upstream[_MAIN], upstream, _MAIN in tracked, needs)
         for name, buffer in zip(tracked, self.input_gradients, strict=True):
             buffer.copy_(dx if name == _MAIN else found[name])  # type: ignore[arg-type]
         if trained:
@@ -274,23 +324,30 @@ class _Claim:
     size: Size
 
 
+@dataclass
+class _Span:
+    """Layers in a row. Only the first may have side inputs, and only the last side outputs."""
+
+    inputs: list[Tensor]
+    indices: list[int]
+    parameters: list[Tensor]
+    trained: list[Tensor]
+    output: Tensor | None = None  # on the next layer's buffer
+
+
 class _Replayed(torch.autograd.Function):
-    """Its tensors are the layer's input, its side inputs, and its trained parameters."""
+    """The node of a span that has been replayed. Its tensors are the span's inputs, and its trained parameters."""
 
     @staticmethod
-    def forward(ctx: Any, ticket: Any, index: int, call: LayerCall, *tensors: Tensor) -> tuple[Tensor, ...]:
-        layer, parameters = ticket.claim.layers[index], call.parameters.values()
-        ctx.save_for_backward(ticket, *parameters)
+    def forward(ctx: Any, ticket: Any, span: _Span, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(ticket, *span.parameters)
         ctx.set_materialize_grads(False)
-        ctx.index, ctx.addresses = index, list(map(Tensor.data_ptr, parameters))
-        ctx.shapes = {name: x.shape for name, x in zip(layer.inputs, tensors, strict=False)}
-        for buffer, x in zip(layer.inputs.values(), tensors, strict=False):
-            _fill(buffer, x)
-        layer.replay_forward()
-        shape = tensors[0].shape
+        ctx.indices, ctx.addresses = span.indices, list(map(Tensor.data_ptr, span.parameters))
+        ctx.shapes = [x.shape for x in span.inputs]
+        shape = ctx.shapes[0]
         return tuple(
             _front(buffer, shape if name == _MAIN else (shape[0] * shape[1], buffer.shape[1])).clone()
-            for name, buffer in layer.outputs.items()
+            for name, buffer in ticket.claim.layers[span.indices[-1]].outputs.items()
         )
 
     @staticmethod
@@ -301,13 +358,16 @@ class _Replayed(torch.autograd.Function):
             raise RuntimeError(
                 "a parameter moved between the forward and the backward pass; patch with cuda_graphs=False"
             )
-        layer = ticket.claim.layers[ctx.index]
-        for buffer, gradient in zip(layer.outputs.values(), upstream, strict=True):
+        layers, gradients = [ticket.claim.layers[index] for index in ctx.indices], list[Tensor]()
+        for buffer, gradient in zip(layers[-1].output_gradients.values(), upstream, strict=True):
             _fill(buffer, gradient)
-        layer.replay_backward()
-        found = dict(zip(layer.template.tracked, layer.input_gradients, strict=True))
-        inputs = [_front(found[name], shape).clone() if name in found else None for name, shape in ctx.shapes.items()]
-        return None, None, None, *inputs, *(torch._foreach_mul(layer.gradients, 1) if layer.gradients else ())
+        for layer in reversed(layers):  # each leaves its input's gradient where the one before it looks
+            if layer.template.is_differentiated:
+                layer.replay_backward()
+                gradients[:0] = torch._foreach_mul(layer.gradients, 1) if layer.gradients else ()
+        found = dict(zip(layers[0].template.tracked, layers[0].input_gradients, strict=True))
+        pairs = zip(layers[0].inputs, ctx.shapes, strict=True)
+        return None, None, *(_front(found[x], shape).clone() if x in found else None for x, shape in pairs), *gradients
 
 
-_replay = super(torch.autograd.Function, _Replayed).apply  # as `call._record`
+_record = super(torch.autograd.Function, _Replayed).apply  # as `call._record`

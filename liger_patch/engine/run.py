@@ -60,6 +60,7 @@ class Run:
         self.gradients: dict[Any, Tensor | None] = {}
         self.outputs: dict[str, Tensor] = {}
         self.output_gradients: dict[str, Tensor] = {}
+        self.widths: dict[int, list[int]] = {}  # of each group's outputs, which are asked for many times
         self._flat: Any = None
         self._offsets: dict[str, int] = {}
 

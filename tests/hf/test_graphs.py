@@ -115,6 +115,35 @@ def test_a_weight_that_changes_before_the_backward_pass_raises(replays):
         loss.backward()
 
 
+def nodes_of(tensor):
+    found, pending = set(), [tensor.grad_fn]
+    for node in pending:
+        if node is not None and node not in found:
+            found.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return sum("Replayed" in node.name() for node in found)
+
+
+@pytest.mark.parametrize(("extras", "nodes"), [({}, 1), ({"output_hidden_states": True}, 3), ({"use_cache": True}, 3)])
+def test_layers_that_nothing_watches_share_a_node(extras, nodes, replays):
+    stock = tiny(num_hidden_layers=3, attention_bias=True).train()
+    model, inputs = patch(copy.deepcopy(stock)), batch() | extras
+    model(**inputs)
+    assert nodes_of(model(**inputs).loss) == nodes
+    assert_as_stock(stock, inputs, model)
+
+
+@pytest.mark.parametrize("change", ["scaling", "attention_dropout"])
+def test_a_span_ends_at_a_layer_that_differs(change, replays):
+    stock = tiny(num_hidden_layers=3)
+    model = warmed(stock)
+    model(**batch())
+    for each in (stock, model):
+        setattr(each.model.layers[2].self_attn, change, 1.0)
+    assert_as_stock(stock, patched=model)
+    assert replays == ["forward"] * 2  # the backward pass is counted at the last layer, which was not replayed
+
+
 def test_hidden_states_are_the_layers_own(replays):
     stock = tiny()
     outputs = [model(**batch(), output_hidden_states=True) for model in (warmed(stock), stock)]

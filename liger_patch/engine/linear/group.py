@@ -40,7 +40,9 @@ class Group:
         return [each.weight for each in self.bases] if all(type(each) is Dense for each in self.bases) else []
 
     def widths(self, run: Run) -> list[int]:
-        return [each.shape(run)[0] for each in self.bases]
+        if id(self) not in run.widths:
+            run.widths[id(self)] = [each.shape(run)[0] for each in self.bases]
+        return run.widths[id(self)]
 
     def check(self, run: Run, width: int) -> list[int]:
         """For an input of that `width`. Returns the widths of the outputs."""

@@ -55,15 +55,15 @@ def members(
         if torch.is_grad_enabled():
             state.release(training=False)
         fallback = layer.of_graphs(self, call.structure, state.graphs.given_up, cuda_graphs)
-        call.graphs = None if fallback else ForwardPass(state.graphs)
+        call.graphs = None if fallback else ForwardPass(state.graphs, layer.unwatched(self, call.structure, arguments))
         try:
             output = _run(self, call, state, arguments, stock.forward, compact)
+            if call.graphs is not None:
+                call.graphs.end()
         finally:
             done, call.graphs = call.graphs, None
             if done is not None:
-                done.ticket = None  # a traceback may keep it
-        if done is not None:
-            done.end()
+                done.ticket = done.span = None  # a traceback may keep it
         call.plan.decide("graphs", fallback if done is None else layer.of_finished_pass(done))
         if done is not None and done.replayed:
             call.plan.computed_tokens = done.size

@@ -12,6 +12,7 @@ from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
 from liger_patch.engine.call import OPS, LayerCall, on_kernels
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.engine.run import Positions, Unsupported
+from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_replica
 from liger_patch.hf.plan import attention
@@ -20,7 +21,7 @@ from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.adapters import SwitchedOff
 from liger_patch.hf.read.attention import dropout_of
-from liger_patch.hf.read.inputs import cache_of, is_forward_mode, is_matrix
+from liger_patch.hf.read.inputs import asks_for, cache_of, is_forward_mode, is_matrix
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
 
@@ -143,6 +144,21 @@ def of_graphs(decoder: Any, structure: Any, given_up: str | None, wanted: bool) 
     if structure.is_sharded or is_replica(decoder):
         return expected("the weights move between one pass and the next")
     return logged(given_up) if given_up else None
+
+
+def checkpoints_itself(layer: Any) -> bool:
+    """Only in place of torch's plain checkpoint: another may offload, or choose what to keep."""
+    ours = "forward" not in layer.__dict__ and layer._compiled_call_impl is None
+    return checkpointing.is_plain(layer.__dict__.get(checkpointing.FUNCTION)) and ours and runs_ours(layer)
+
+
+def unwatched(decoder: Any, structure: Any, arguments: dict[str, Any]) -> int:
+    """The number of layers, if nothing but the next layer will see each one's output. Otherwise 0."""
+    layers = list(decoder.layers)
+    plain = structure.has_bare_layers and decoder._liger_any_shape and len(layers) == decoder.config.num_hidden_layers
+    plain = plain and not asks_for(decoder.config, arguments, "output_hidden_states")
+    own = all(not each.gradient_checkpointing or checkpoints_itself(each) for each in layers) if plain else False
+    return len(layers) * own
 
 
 def may_replay(x: Tensor) -> bool:

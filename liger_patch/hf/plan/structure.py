@@ -6,6 +6,7 @@ from typing import Any
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.classes import role_of, stock_copy
 from liger_patch.hf.compat.guard import ModelGuard
+from liger_patch.hf.compat.inspection import is_unhooked
 from liger_patch.hf.plan import attention, layer, padding, prefixes
 
 
@@ -17,6 +18,9 @@ class Structure:
         self.padding = padding.of_modules(decoder, children)
         self.prefixes = prefixes.of_modules(self.guard.modules)
         self.layers = {each: layer.read(each) for each in self.guard.modules if role_of(each) == "layer"}
+        self.has_bare_layers = self.padding is None and all(
+            x in self.layers and is_unhooked(x) and x._compiled_call_impl is None for x in decoder.layers
+        )
         self.is_sharded = any(map(sharding.is_managed, self.layers))
         self._children = dict(decoder._modules)
 

@@ -1,6 +1,5 @@
 """Split-K attention for one query: each program takes a run of keys, and a second launch merges the runs."""
 
-import functools
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from liger_patch.kernels.launcher import (
 from liger_patch.kernels.math import LN2, LOWEST, exp, let_next_kernel_start, wait_for_previous_kernel
 from liger_patch.kernels.tiles import attention_tile, padded_head
 
+_compiled: set[tuple[Any, ...]] = set()
 RUN_MULTIPLE = tl.constexpr(64)  # part of the op's definition: the reference cuts the keys at the same places
 
 
@@ -35,7 +35,7 @@ def _of_row(values: tl.tuple, batch: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["lengths_apart", "keys", "position", "window", "splits"],
             do_not_specialize_on_alignment=["lengths"])
 def decode_partials(
-    whole: tl.tensor, out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, sinks: tl.tuple,
+    out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, sinks: tl.tuple,
     starts: tl.tuple, lengths: tl.tensor, positions: tl.tuple, scale: tl.tensor, softcap: tl.tensor,
     lengths_apart: tl.tensor, keys: tl.tensor, position: tl.tensor, window: tl.tensor, splits: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
@@ -43,8 +43,7 @@ def decode_partials(
 ) -> None:
     """The query heads of one group are the rows of a tile, so they share one read of k and v.
 
-    A single split goes to `whole` if that is given, and `lengths_apart` is -1 without lengths. Both are decided here,
-    so that one binary serves every batch.
+    `lengths_apart` is -1 without lengths, so that one binary serves batches with and without padding.
     """
     wait_for_previous_kernel()
     let_next_kernel_start()
@@ -89,10 +88,8 @@ def decode_partials(
 
     mixed, log_total = finish_softmax(mixed, top, total)
     row = (batch * (KV_HEADS * GROUP) + head) * splits + split
-    if whole is not None and splits == 1:
-        tl.store(whole + row[:, None] * SIZE + columns, mixed, inside)
-    else:
-        tl.store(out + row[:, None] * SIZE + columns, mixed, inside)
+    tl.store(out + row[:, None] * SIZE + columns, mixed, inside)
+    if lse is not None:
         tl.store(lse + row, log_total * LN2, real)
 
 
@@ -128,17 +125,21 @@ def splits_to_fill(q: Tensor, k: Tensor, window: int | None) -> int:
 
 
 def _launch_partials(
-    whole: Tensor | None, out: Tensor, lse: Tensor, splits: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+    out: Tensor, lse: Tensor | None, splits: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
     starts: Tensor | None, lengths: Tensor | None, positions: Tensor | None, position: int | None, scale: float,
     window: int | None, softcap: float | None,
 ) -> None:
+    """With no splits it is only compiled."""
     (batch, heads, _, size), (_, kv_heads, keys, _), tile = q.shape, k.shape, attention_tile("decode", q)
     group = heads // kv_heads
     ends, apart = (nowhere(torch.int64, q.device), -1) if lengths is None else (lengths, lengths.stride(0))
-    launch(decode_partials, batch * splits * kv_heads * cdiv(group, tile.queries), q.device, whole, out, lse,
-           *map(strided, (q, k, v, sinks, starts)), ends, strided(positions), scale, softcap,
-           apart, keys, position, window, splits,
-           kv_heads, group, size, padded_head(size), **tile.options, **overlapping(q.device))
+    arguments = (out, lse, *map(strided, (q, k, v, sinks, starts)), ends, strided(positions), scale, softcap,
+                 apart, keys, position, window, splits, kv_heads, group, size, padded_head(size))
+    options = tile.options | overlapping(q.device)
+    if splits:
+        launch(decode_partials, batch * splits * kv_heads * cdiv(group, tile.queries), q.device, *arguments, **options)
+    else:
+        compile_ahead(decode_partials, q.device, *arguments, **options)
 
 
 def _merge_arguments(out: Tensor, outputs: Tensor, lse: Tensor) -> tuple[Any, ...]:
@@ -152,12 +153,16 @@ def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:
     return out
 
 
-@functools.cache
-def _compile_merge(heads: int, size: int, dtype: torch.dtype, device: torch.device, gpu: hardware.Hardware) -> None:
-    """A cache that is too short to split will grow."""
-    wide = nowhere(torch.float32, device)
-    arguments = _merge_arguments(nowhere(dtype, device), wide.view(0, heads, 2, size), wide)
-    compile_ahead(decode_merge, device, *arguments, **overlapping(device))
+def _compile_for_every_length(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
+    """Both ways of `attend_one`, as a cache that is too short to split will grow."""
+    kinds = [each.dtype if isinstance(each, Tensor) else each is None for each in rest]
+    if (key := (q.device, hardware.pretended, q.dtype, q.shape[1::2], k.shape[1], *kinds)) not in _compiled:
+        whole, wide = nowhere(q.dtype, q.device), nowhere(torch.float32, q.device)
+        _launch_partials(whole, None, 0, q, k, v, *rest)
+        _launch_partials(wide, wide, 0, q, k, v, *rest)
+        arguments = _merge_arguments(whole, wide.view(0, q.shape[1], 2, q.shape[3]), wide)
+        compile_ahead(decode_merge, q.device, *arguments, **overlapping(q.device))
+        _compiled.add(key)
 
 
 def _partial_outputs(q: Tensor, k: Tensor, v: Tensor, splits: int | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -174,7 +179,7 @@ def partials(
 ) -> tuple[Tensor, Tensor]:
     rest = (sinks, starts, lengths, positions, position, scale, window, softcap)
     outputs, lse = _partial_outputs(q, k, v, splits, *rest)
-    _launch_partials(None, outputs, lse, lse.shape[2], q, k, v, *rest)
+    _launch_partials(outputs, lse, lse.shape[2], q, k, v, *rest)
     return outputs, lse
 
 
@@ -195,11 +200,8 @@ def attend_one(
 ) -> Tensor:
     out, splits = q.new_empty(q.shape), splits or splits_to_fill(q, k, window)
     rest = (sinks, starts, lengths, positions, position, scale, window, softcap)
+    _compile_for_every_length(q, k, v, *rest)
     if splits == 1:
-        _compile_merge(q.shape[1], q.shape[3], q.dtype, q.device, hardware.of(q.device))
-        unused = nowhere(torch.float32, q.device)
-        _launch_partials(out, unused, unused, 1, q, k, v, *rest)
+        _launch_partials(out, None, 1, q, k, v, *rest)
         return out
-    outputs, lse = _partial_outputs(q, k, v, splits, *rest)
-    _launch_partials(out, outputs, lse, splits, q, k, v, *rest)
-    return _launch_merge(out, outputs, lse)
+    return _launch_merge(out, *partials(q, k, v, splits, *rest))
