@@ -11,10 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import liger_patch
 from benchmarks.harness import WORKLOADS
 
+# Not PEFT, which may import bitsandbytes, and that touches the GPU.
 PRELOAD = (
-    "benchmarks.models",
     "liger_patch.hf",
-    "peft",
     "torch._inductor.compile_fx",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3", "gemma2", "gemma3")),
 )

@@ -6,6 +6,8 @@ checkpointing, fused AdamW and clipping, and here logging at every step. Our arm
 
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -77,11 +79,11 @@ def records(job: Job, vocabulary: int) -> list[dict[str, str]]:
 
 
 def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
-    model = load(job, arm)  # Unsloth must be imported before these
     import datasets
     import peft
     import trl
 
+    model = load(job, arm)
     settings = {"output_dir": folder, "max_steps": WARM_UP + STEPS + 1, "logging_steps": 1, "use_cpu": DEVICE == "cpu"}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
     settings["per_device_train_batch_size"] = len(job["lengths"]) * job.get("generations", 1)
@@ -144,7 +146,13 @@ def run(job: Job, arm: str, watch: Watch) -> dict[str, Any]:
 
 
 def measure(job: Job, arm: str) -> dict[str, Any]:
-    """In a fresh process, and with the compilers' caches empty."""
+    """In a fresh process, with the compilers' caches empty. Unsloth asks to be imported before anything else."""
+    writing = [sys.executable, "-c", f"from benchmarks import jobs; jobs.checkpoint({job!r})"]
+    subprocess.run(writing, check=True)
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache, HF_HUB_DISABLE_TELEMETRY="1")
-        return run(job, arm, Watch())
+        out, first = Path(cache, "result.json"), "import unsloth; " * (arm == "unsloth")
+        call = f"json.dumps(jobs.run({job!r}, {arm!r}, jobs.Watch()))"
+        program = f"{first}import json; from benchmarks import jobs; print({call}, file=open({str(out)!r}, 'w'))"
+        caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
+        subprocess.run([sys.executable, "-c", program], env=os.environ | caches, check=True)
+        return json.loads(out.read_text())

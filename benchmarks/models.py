@@ -29,7 +29,7 @@ def apart(function: Callable[..., Any]) -> Callable[..., Any]:
 TRAINING_ARMS = ("stock", "liger", "compiled", "expert", "ours")
 # A kind of benchmark -> what measures one arm on one workload, the arms, and the workloads.
 KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
-    "jobs": (apart(jobs.measure), ("stock", "liger", "unsloth", "ours"), WORKLOADS["jobs"]),
+    "jobs": (jobs.measure, ("stock", "liger", "unsloth", "ours"), WORKLOADS["jobs"]),
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
     "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
     "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),

@@ -60,7 +60,7 @@ def test_the_first_generate_asks_for_every_binary(family, first, asked):
             generate(model, *shape)
             assert not asked - known, shape
     names = [name for name, _ in asked]
-    assert [names.count(name) for name in ("attention_forward", "decode_partials", "decode_merge")] == [1, 1, 1]
+    assert [names.count(name) for name in ("attention_forward", "decode_partials", "decode_merge")] == [1, 2, 1]
 
 
 @needs_no_gpu

@@ -1,0 +1,28 @@
+"""The benchmark of whole jobs, on a tiny model."""
+
+import pytest
+
+from benchmarks import harness, jobs
+from tests.stacks.conftest import fresh_accelerate  # noqa: F401
+
+pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 16}
+
+
+def test_the_records_have_the_jobs_lengths():
+    first, *_, last = jobs.records(harness.WORKLOADS["jobs"]["dpo-qwen3-lora"], 64)
+    assert [len(first[name].split()) for name in ("prompt", "chosen", "rejected")] == [840, 560 - 1, 420 - 1]
+    assert len((last["prompt"] + last["chosen"]).split()) + 1 == 820 - 3 * (jobs.WARM_UP + jobs.STEPS)
+
+
+@pytest.mark.parametrize("name", harness.WORKLOADS["jobs"])
+def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
+    backend("torch")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # TRL would send telemetry
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(jobs, "WARM_UP", 1), monkeypatch.setattr(jobs, "STEPS", 1)
+    job = harness.WORKLOADS["jobs"][name] | {"lengths": [24, 20], "new_tokens": 2}
+    monkeypatch.setitem(harness.WORKLOADS["models"], job["model"], harness.WORKLOADS["models"][job["model"]] | SIZES)
+    stock, ours = (jobs.run(job, arm, jobs.Watch()) for arm in ("stock", "ours"))
+    assert stock.keys() == ours.keys() and ours["slowest_ms"] == round(ours["ms"][1]) > 0
+    assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)
