@@ -41,7 +41,12 @@ def backend(monkeypatch):
 def launched(monkeypatch):
     """The names of the kernels that have run."""
     names, run = [], launcher._run
-    monkeypatch.setattr(launcher, "_run", lambda kernel, *a, **k: (names.append(kernel.__name__), run(kernel, *a, **k)))
+
+    def noted(kernel, programs, *args, **options):
+        names.extend([kernel.__name__] if programs else [])  # none, where it is only compiled
+        run(kernel, programs, *args, **options)
+
+    monkeypatch.setattr(launcher, "_run", noted)
     return names
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from liger_patch.hf.families import decoder_of
+
 FUNCTION = "_gradient_checkpointing_func"
 
 
@@ -26,17 +28,21 @@ def avoid_reentry(model: Any, decoder: Any, arguments: dict[str, Any]) -> None:
     config, recorded = decoder.config, ("output_router_logits", "output_attentions")
     asked = any(arguments.get(name) or getattr(config, name, False) for name in recorded)
     if asked or getattr(config, "num_kv_shared_layers", 0) or model.config.model_type == "llama4":
-        _switch(model, decoder)
+        model._liger_switch_checkpoints()
 
 
 @torch.compiler.assume_constant_result  # so that it runs when a call is traced, before the layers are
-def _switch(model: nn.Module, decoder: Any) -> None:
-    if any(_is_reentrant(vars(layer).get(FUNCTION)) for layer in decoder.layers):
+def _liger_switch_checkpoints(model: nn.Module) -> None:
+    """A method of the model and of its decoder, since torch 2.11 can pass such a function no module in another way."""
+    if any(_is_reentrant(vars(layer).get(FUNCTION)) for layer in decoder_of(model).layers):
         for module in model.modules():
             if _is_reentrant(vars(module).get(FUNCTION)):
                 given = vars(module)[FUNCTION]
                 setattr(module, FUNCTION, ours := functools.partial(given, use_reentrant=False))
                 vars(module)["_liger_reentrant"] = given, ours
+
+
+MEMBERS = {_liger_switch_checkpoints.__name__: _liger_switch_checkpoints}
 
 
 def put_back(module: nn.Module) -> None:

@@ -93,6 +93,7 @@ def members(
         "_liger_shares_prefixes": shares_prefixes and bool(drops_padding),
         "_liger_any_shape": any_shape,
         "_liger_mask_positions": mask_positions,
+        **checkpointing.MEMBERS,
     }
 
 

@@ -66,6 +66,7 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
         "create_masks_for_generate": create_masks_for_generate,
         "__setattr__": __setattr__,
         "_liger_checked": checked,
+        **checkpointing.MEMBERS,
     }
 
 
