@@ -109,7 +109,8 @@ def all_on_torch(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype)
 
 
 def wants_references() -> bool:
-    return getattr(_thread, "references_only", False)
+    """torch.jit.trace would not see a launch."""
+    return getattr(_thread, "references_only", False) or torch.jit.is_tracing()
 
 
 @contextlib.contextmanager

@@ -131,7 +131,7 @@ class _Recorded(torch.autograd.Function):
         dout = torch.zeros_like(x) if dout is None else dout.contiguous().view(x.shape)
         dx, gradients = call.backward(x, ctx.shape[0], saved, dout, given, needs_input, needs)
         found = [gradients.get(name) if name in needs else None for name in names]
-        return dx.view(ctx.shape) if needs_input else None, None, None, None, *found
+        return dx.view(ctx.shape) if needs_input and dx is not None else None, None, None, None, *found
 
 
 # `Function.apply` would first look for torch.func's wrappers, which no kernel takes, among all these arguments.

@@ -1,8 +1,8 @@
 """Training on CUDA graphs, two for each layer, so that a small model does not wait for Python.
 
 The batch is laid out as one row and filled up to one of a few sizes, so that lengths which change every step share
-their graphs. All graphs take their activations from one pool, in the order of their capture, so only one forward pass
-at a time may hold it.
+their graphs. Those take their activations from one pool, in the order of their capture, which a forward pass holds
+until its backward pass. A second pass before then gets graphs and a pool of its own.
 
 A layer takes and returns ordinary tensors, so anything may happen between two layers. Where the caller knows that
 nothing does, a span of layers shares one autograd node, and hands its buffers on without copies.
@@ -25,6 +25,8 @@ from liger_patch.ops.internal import first_order_only
 
 # Tokens times one layer's weights. Above this an H100 takes longer over a layer than Python takes to launch it.
 MOST_WORK = 1e11
+RECOMPUTED_ADAPTERS = 4  # times as much for a checkpointed layer with adapters, which has that many more launches
+MOST_POOLS = 3  # for passes that share one backward pass, such as an anchor's, a positive's and a negative's
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
 WELL_USED = 100  # passes, after which graphs have paid for the restarts before them
@@ -47,43 +49,46 @@ class TrainingGraphs:
 
     def __init__(self) -> None:
         self.templates: list[_Template] = []
-        self.captured: _Captured | None = None
+        self.captured: list[_Captured] = []
         self.restarts = 0
         self.given_up: str | None = None  # why
         self.lock = threading.Lock()
 
     def release(self) -> None:
-        self.templates, self.captured = [], None
+        self.templates, self.captured = [], []
 
     def discard(self) -> None:
-        if self.captured is not None:
-            self.captured, self.restarts = None, 0 if self.captured.passes >= WELL_USED else self.restarts + 1
+        if self.captured:
+            self.restarts = 0 if sum(each.passes for each in self.captured) >= WELL_USED else self.restarts + 1
+            self.captured = []
             if self.restarts == MOST_RESTARTS:
                 self.given_up = "the calls kept changing in kind or size, or the parameters kept moving"
 
     def claim(self, size: Size) -> "_Claim | None":
-        """The graphs of this size, for as long as the claim lives. None if they are in use or cannot be had."""
+        """The graphs of this size, for as long as the claim lives. None if all are in use, or none can be had."""
         with self.lock:
-            if self.given_up or self.is_busy():
+            pools = self.captured
+            index = next((index for index, each in enumerate(pools) if each.claim() is None), len(pools))
+            if self.given_up or index == MOST_POOLS:
                 return None
-            captured, self.captured = self.captured, None  # dropped if a capture fails
+            self.captured = []  # dropped if a capture fails
             try:
-                if captured is None or size not in captured.sizes:
+                if index == len(pools) or size not in pools[index].sizes:
                     if not all(each.is_current() for each in self.templates):
                         return None
-                    if captured is None or captured.capacity < size.tokens:
-                        del captured  # a pool that grew with each size would keep the smaller blocks too
-                        captured = _Captured(self.templates, size.tokens)
-                    captured.capture(size)
+                    if index == len(pools) or pools[index].capacity < size.tokens:
+                        del pools[index : index + 1]  # a pool that grew with each size would keep the smaller blocks
+                        pools.insert(index, _Captured(self.templates, size.tokens))
+                    pools[index].capture(size)
             except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
                 self.given_up = f"their capture raised {type(error).__name__}"
                 return None
-            claim = _Claim(captured, captured.sizes[size], size)
-            self.captured, captured.claim, captured.passes = captured, weakref.ref(claim), captured.passes + 1
+            claim = _Claim(captured := pools[index], captured.sizes[size], size)
+            self.captured, captured.claim, captured.passes = pools, weakref.ref(claim), captured.passes + 1
             return claim
 
     def is_busy(self) -> bool:
-        return self.captured is not None and self.captured.claim() is not None
+        return any(each.claim() is not None for each in self.captured)
 
 
 class ForwardPass:
@@ -103,7 +108,7 @@ class ForwardPass:
     def run_layer(self, x: Tensor, call: LayerCall) -> tuple[Tensor, dict[str, Tensor]]:
         index, tokens = len(self.seen), x.shape[0] * x.shape[1]
         if index == 0 and not self.too_large:
-            self.tokens, self.too_large = tokens, tokens * sum(map(Tensor.numel, call.parameters.values())) > MOST_WORK
+            self.tokens, self.too_large = tokens, _keeps_the_gpu_busy(tokens, call)
             if self.too_large:
                 self.graphs.discard()  # such a batch may need their memory
         if self.too_large:
@@ -195,6 +200,11 @@ class _Template:
 
     def is_current(self) -> bool:
         return self.fingerprints == list(map(fingerprint, self.call.parameters.values()))
+
+
+def _keeps_the_gpu_busy(tokens: int, call: LayerCall) -> bool:
+    most = MOST_WORK * (RECOMPUTED_ADAPTERS if call.recompute and call.layer.adapters else 1)
+    return tokens * sum(map(Tensor.numel, call.parameters.values())) > most
 
 
 def _are_worth_capturing(templates: list[_Template]) -> bool:

@@ -54,15 +54,26 @@ def test_each_replay_draws_new_dropout_masks(replays):
     assert losses[0] != losses[1] and again[0] == again[1] and len(replays) == 4
 
 
-def test_two_passes_before_one_backward_and_accumulation(replays):
-    stock = tiny()
-    model = warmed(stock)
+@pytest.mark.parametrize("passes", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_several_passes_before_one_backward_and_accumulation(passes, replays):
+    stock, on_graphs = tiny(), min(passes, graphs.MOST_POOLS)
+    model, batches = warmed(stock), [padded((14, 3)), batch(), batch("packed"), padded()][:passes]
     for each in (stock, model):
-        for _ in range(2):
-            loss = each(**batch()).loss - 2 * each(**padded()).loss
-            loss.backward()
+        for order in (batches, batches[::-1]):  # so that one pool has to grow while another is held
+            sum((index - 0.3) * each(**inputs).loss for index, inputs in enumerate(order)).backward()
     assert_same(gradients(model), gradients(stock))
-    assert replays == ["forward", "backward"] * 2
+    assert replays == (["forward"] * on_graphs + ["backward"] * on_graphs) * 2
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_checkpointed_adapters_get_graphs_for_larger_batches(checkpointing, replays, monkeypatch):
+    stock = with_lora(tiny())
+    weights = sum(each.numel() for each in stock.get_decoder().layers[0].parameters())
+    monkeypatch.setattr(graphs, "MOST_WORK", batch()["input_ids"].numel() * weights / 2)
+    if checkpointing:
+        stock.gradient_checkpointing_enable()
+    assert_as_stock(stock, batch(), warmed(stock))
+    assert replays == ["forward", "backward"] * checkpointing
 
 
 def test_a_retained_graph_keeps_its_activations(replays):
@@ -72,7 +83,7 @@ def test_a_retained_graph_keeps_its_activations(replays):
     model(**padded()).loss.backward()
     model.eval()
     assert all(map(torch.equal, first, torch.autograd.grad(loss, parameters)))
-    assert replays == ["forward", "backward", "backward"]
+    assert replays == ["forward", "backward"] * 2 + ["backward"]
 
 
 def test_a_step_that_overflowed_leaves_nothing_behind(replays):
@@ -156,7 +167,7 @@ def test_the_memory_is_given_back(end, replays, monkeypatch):
     model = warmed(tiny())
     loss = model(**batch()).loss
     loss.backward()
-    alive = weakref.ref(held(model))
+    alive = weakref.ref(*held(model))
     assert_as_stock(tiny(), patched=pickle.loads(pickle.dumps(model)))
     if end == "a large batch":
         monkeypatch.setattr(graphs, "MOST_WORK", 1)
@@ -174,7 +185,7 @@ def test_no_memory_for_a_capture_costs_only_speed(replays, monkeypatch, caplog):
     model = warmed(stock)
     monkeypatch.setattr(capture, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_as_stock(stock, patched=model)
-    assert "capture raised OutOfMemoryError" in caplog.text and held(model) is None
+    assert "capture raised OutOfMemoryError" in caplog.text and not held(model)
 
 
 @pytest.mark.gpu
@@ -206,13 +217,13 @@ def test_batches_on_both_sides_of_a_window_share_their_graphs(replays):
 def test_a_pass_that_raised_costs_no_capture(replays, monkeypatch):
     model = warmed(tiny())
     model(**batch())
-    captured, run_layer = held(model), graphs.ForwardPass.run_layer
+    captured, run_layer = [*held(model)], graphs.ForwardPass.run_layer
     with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
         patches.setattr(graphs.ForwardPass, "run_layer", lambda self, *a: 1 / 0 if self.seen else run_layer(self, *a))
         model(**batch())
     gc.collect()
     assert_as_stock(tiny(), patched=model)
-    assert held(model) is captured and replays[-1] == "backward"
+    assert held(model) == captured and replays[-1] == "backward"
 
 
 def test_switched_off(replays):

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -334,25 +333,6 @@ def test_a_loss_compiled_whole_names_the_option_and_takes_a_clone():
         whole(z_loss)(output.logits)
     assert whole(z_loss)(output.logits.clone()) == z_loss(output.logits)
     assert whole(lambda output: 2 * output.loss)(output) == 2 * output.loss
-
-
-class Loss(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens, labels):
-        return self.model(tokens, labels=labels, use_cache=False).loss
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_with_labels_names_the_option_which_helps():
-    (stock, model), tokens = pair(), batch()["input_ids"]
-    with pytest.raises(RuntimeError, match=OPTION):
-        torch.jit.trace(Loss(model), (tokens, tokens))
-    traced = torch.jit.trace(Loss(patch(small(), fused_linear_cross_entropy=False)), (tokens, tokens))
-    other = tokens.flip(1), F.threshold(tokens, 30, -100)
-    assert_same({"loss": traced(*other)}, {"loss": Loss(stock)(*other)})
 
 
 def test_every_method_and_every_reach_for_memory_works_or_raises():

@@ -1,10 +1,13 @@
-"""`torch.compile` as training scripts use it. The layouts of a whole graph are in tests/hf/test_patching.py."""
+"""`torch.compile` and `torch.jit.trace` as training scripts use it.
+
+The layouts of a whole graph are in tests/hf/test_patching.py.
+"""
 
 import pytest
 import torch
 
-from liger_patch import patch
-from tests.hf.models import assert_same, batch, gradients, with_lora
+from liger_patch import patch, report
+from tests.hf.models import assert_same, batch, each_family, gradients, padded, tiny, with_lora
 from tests.stacks.common import SINGLE_OPS, assert_same_run, small, trained, trainer_for, watch
 
 
@@ -56,3 +59,23 @@ def test_trainers_switch_with_checkpointing(tmp_path, launched, monkeypatch):
     ours = trained(trainer)
     assert_same_run(ours, stock)
     assert graphs["unique_graphs"] > before and {"rms_norm_backward", "glu_backward"} <= set(launched)
+
+
+class LossAndLogits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, labels):
+        output = self.model(input_ids, attention_mask, labels=labels, use_cache=False)
+        return output.loss, output.logits * attention_mask[..., None]
+
+
+@each_family
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_serves_other_tokens_masks_and_labels(family, launched):
+    stock, model = tiny(family), patch(tiny(family), strict=True)
+    example, other = ([*inputs.values()][:3] for inputs in (padded((14, 5, 9)), padded((3, 14, 11), "left")))
+    traced = torch.jit.trace(LossAndLogits(model), example, check_trace=False)
+    assert "torch.jit.trace" in str(report(model)) and not launched
+    assert_same(*(dict(enumerate(each(*other))) for each in (traced, LossAndLogits(stock))))

@@ -27,7 +27,7 @@ def avoid_reentry(model: Any, decoder: Any, arguments: dict[str, Any]) -> None:
         return
     config, recorded = decoder.config, ("output_router_logits", "output_attentions")
     asked = any(arguments.get(name) or getattr(config, name, False) for name in recorded)
-    if asked or getattr(config, "num_kv_shared_layers", 0) or model.config.model_type == "llama4":
+    if asked or getattr(config, "num_kv_shared_layers", None) or model.config.model_type == "llama4":
         model._liger_switch_checkpoints()
 
 

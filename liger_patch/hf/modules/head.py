@@ -38,7 +38,7 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
         if (labels := arguments.get("labels")) is not None:
             model = _with_our_loss(self, plan)
             if not decide.is_direct(path):
-                state.labels_hidden = True
+                state.labels_hidden |= not torch.jit.is_tracing()
             elif isinstance(labels, Tensor) and may_wait_for(labels):
                 kwargs[KEYWORD] = _call_with_labels(self, path[-1], plan, arguments)
         state.last = plan

@@ -132,8 +132,6 @@ class Pending:
 
 def defer(head: Any, hidden: Tensor) -> Tensor:
     """What the linear layer `head` would return for `hidden`."""
-    if torch.jit.is_tracing():
-        raise RuntimeError(f"torch.jit.trace cannot record outputs.logits; call without labels, {REMEDY}")
     device, weight = hidden.device.type, head.weight
     cast = torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
     hidden = hidden.to(torch.get_autocast_dtype(device) if cast else hidden.dtype, copy=True)

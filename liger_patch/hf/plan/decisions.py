@@ -32,6 +32,7 @@ def logged(why: str, remedy: str = "") -> Fallback:
     return Fallback(why, remedy, Severity.LOGGED)
 
 
+TRACED = expected("torch.jit.trace records only torch's own ops")
 CONSEQUENCES = {
     "attention": "attention takes a slower path",
     "layer": "a layer runs op by op",

@@ -17,7 +17,7 @@ from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_replica
 from liger_patch.hf.plan import attention
 from liger_patch.hf.plan.call import Call
-from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.plan.decisions import TRACED, Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.adapters import SwitchedOff
 from liger_patch.hf.read.attention import dropout_of
@@ -72,6 +72,8 @@ def runs_on(x: Tensor) -> bool:
 
 def of_machine(decoder: Any, structure: Any, arguments: dict[str, Any]) -> Fallback | None:
     """Decoding waits for Python, to which our ops add a little. That pays only where they launch a kernel."""
+    if torch.jit.is_tracing():
+        return TRACED
     if torch.is_grad_enabled() or cache_of(arguments) is None or (decoder.training and decoder.gradient_checkpointing):
         return None
     mask, weight = arguments.get("attention_mask"), next(decoder.parameters(), None)
@@ -175,4 +177,4 @@ def of_finished_pass(done: ForwardPass) -> Fallback | None:
         return expected("the batch is large enough to keep the GPU busy")
     if not done.seen:
         return expected("they cannot be captured on this device, or under saved-tensor hooks")
-    return expected("they take a second call like this one, no backward pass outstanding, and small gradients")
+    return expected("they take a second call like this one, small gradients, and few backward passes outstanding")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.loss import loss_utils
 
@@ -10,7 +11,7 @@ from liger_patch.hf.compat import replaced, sharding
 from liger_patch.hf.compat.classes import is_attached, runs_ours, shallow_copy
 from liger_patch.hf.compat.inspection import has_only_framework_hooks, is_unhooked
 from liger_patch.hf.compat.provenance import is_foreign
-from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.plan.decisions import TRACED, Fallback, expected, logged
 from liger_patch.hf.read import head as read
 from liger_patch.ops.internal import autocast_dtype
 
@@ -20,6 +21,8 @@ _REMEDY = "fused_linear_cross_entropy=False with cross_entropy=True accepts the 
 
 
 def of_model(model: Any) -> Fallback | None:
+    if torch.jit.is_tracing():
+        return TRACED
     if model.loss_function is not loss_utils.ForCausalLMLoss:
         return Fallback("the model has a loss_function of its own")
     # Our loss is bound to a copy of the model, on which such code would lose its state and find no real head.

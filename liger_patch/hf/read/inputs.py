@@ -96,7 +96,8 @@ def is_compact(mask: object) -> bool:
 
 
 def may_wait_for(x: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not (recorded or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def restarts(positions: Tensor | None, padding: Any) -> bool:
