@@ -19,6 +19,12 @@ def _frozen(dtype, *shapes):
     return [randn(*shape, dtype=dtype, grad=False) for shape in shapes]
 
 
+def _delta(n, dtype):
+    q, k = (randn(2, n, 1, 128, dtype=dtype, scale=128**-0.5) for _ in range(2))
+    g, beta = (randn(2, n, 2, grad=False).sigmoid() for _ in range(2))
+    return q, k, randn(2, n, 2, 128, dtype=dtype), (-g).requires_grad_(), beta.to(dtype).requires_grad_()
+
+
 # op -> (length, dtype) -> its positional arguments
 ARGUMENTS = {
     "rms_norm": lambda n, dtype: (randn(n, 256, dtype=dtype), randn(256, dtype=dtype)),
@@ -31,6 +37,8 @@ ARGUMENTS = {
     "sparsemax": lambda n, dtype: (randn(n, 512, dtype=dtype),),
     "rope": lambda n, dtype: (*_heads(n, dtype)[:2], *_frozen(dtype, (1, n, 64), (1, n, 64))),
     "attention": lambda n, dtype: _heads(n, dtype),
+    "causal_conv": lambda n, dtype: (randn(2, n, 256, dtype=dtype), randn(256, 4, dtype=dtype)),
+    "gated_delta_rule": _delta,
     "decode_attention": lambda n, dtype: _heads(n, dtype, queries=1, grad=False),
     "decode_attention_partials": lambda n, dtype: _heads(n, dtype, queries=1, grad=False),
     "merge_attention": lambda n, dtype: _frozen(torch.float32, (2, 4, n, 64), (2, 4, n)),

@@ -7,14 +7,13 @@ import torch
 
 from liger_patch import kernels, ops
 from liger_patch.engine.batch import Batch
-from liger_patch.engine.cache import KVCache, LayerShape
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
 from tests import calls
 from tests.calls import both_passes
-from tests.engine.layers import KINDS, layer, output
+from tests.engine.layers import KINDS, cache_for, layer, output
 from tests.ops import test_attention, test_serving_rope
 from tests.support import BF16, FP16, FP32, randint, randn, tensor
 
@@ -65,11 +64,13 @@ def large_heads():
 
 def layers():
     changes = {"gemma3": {"rank": 3, "dropout": 0.1}, "phi3": {}, "olmo2": {}, "qlora": {}, "llama": {"hidden": 128}}
-    for kind, sizes in changes.items():
+    for kind, sizes in ({"qwen3.5": {}} | changes).items():
         x, call = layer(BF16, **KINDS[kind] | sizes, length=75)
+        if "delta" in KINDS[kind]:
+            real = torch.arange(75).expand(2, -1).numpy() > 4
+            call.positions = call.positions._replace(ranges=Batch((2, 75), x.device, real, None).mask(None)[:, 0])
         both_passes(output, x, call)
-        cache = KVCache([LayerShape(2, KINDS[kind]["size"], 9)], BF16, x.device)
-        cache.arrange(2, 256)
+        cache = cache_for(x, call, 9)
         step = replace(call, positions=Positions(*(each[:, :1] for each in call.positions[:2]), None))
         with torch.no_grad():
             Decoding().run_layer(x, call, cache.state(0, tensor([75, 3]), prompt=True))

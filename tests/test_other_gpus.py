@@ -7,6 +7,7 @@ import torch
 
 from liger_patch import ops
 from liger_patch.engine.batch import Batch
+from liger_patch.engine.decoding import Decoding
 from liger_patch.kernels import few_rows, four_bit, gather, launcher
 from liger_patch.kernels.attention import decode
 from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
@@ -18,6 +19,7 @@ from tests.support import BF16, FP16, FP32, ON_GPU, exhaustive, randint, randn, 
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
 each_target = pytest.mark.parametrize("target", ["sm_90", *exhaustive(*(x for x in targets.TARGETS if x != "sm_90"))])
+SPILLS = {"delta_scan": 64, "delta_scan_backward": 64, "delta_gradients": 384}  # bytes a thread
 
 
 @contextlib.contextmanager
@@ -55,7 +57,7 @@ def test_each_op_compiles_once_for_all_lengths(op, target):
     if target == "sm_90":
         for kernel in kernels:
             usage = targets.usage(kernel)
-            assert usage.spilled_bytes == 0, kernel.name
+            assert usage.spilled_bytes <= SPILLS.get(kernel.name, 0), kernel.name
             assert usage.wide_loads, kernel.name
 
 
@@ -94,6 +96,25 @@ def test_the_fused_layer_compiles_once_for_all_lengths(kind, target):
         usage = targets.usage(kernel)
         assert usage.spilled_bytes == 0 or kernel.name == "attention_dkv", kernel.name  # with ranges, at this head size
         assert usage.wide_loads or kernel.name == "attention_query_tiles", kernel.name
+
+
+@each_target
+@pytest.mark.parametrize("dtype", [BF16, *exhaustive(FP32)])
+def test_a_delta_layer_compiles_once_for_all_lengths_and_batches(dtype, target):
+    counts = []
+    with compiling(target) as kernels:
+        for length in (37, 2, 640):
+            x, call = layers.layer(dtype, 128, delta=128, hidden=256, length=length)
+            call.positions = call.positions._replace(ranges=Batch((2, length), x.device, None, 0).mask(None)[:, 0])
+            calls.both_passes(layers.output, x, call)
+            with torch.no_grad():
+                state = layers.cache_for(x[: length % 2 + 1], call).state(0, tensor([5, 5]), prompt=False)
+                Decoding().run_layer(x[: length % 2 + 1, :1], call, state)
+            counts.append(len(kernels))
+    assert len(set(counts)) == 1 and "delta_step" in {kernel.name for kernel in kernels}
+    for kernel in kernels if (target, dtype) == ("sm_90", BF16) else ():
+        assert targets.usage(kernel).spilled_bytes <= SPILLS.get(kernel.name, 0), kernel.name
+        assert ("wgmma" in kernel.asm["ptx"]) == (kernel.name in {*SPILLS, "delta_solve"}), kernel.name
 
 
 @pytest.mark.parametrize("target", ["sm_90", *exhaustive("sm_80", "sm_89", "sm_100")])

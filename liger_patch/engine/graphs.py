@@ -226,6 +226,8 @@ class _Captured:
         self.inputs = [{name: self._rows_like(x) for name, x in each.inputs.items()} for each in templates]
         kinds = {each.kind: each.call.positions for each in templates}
         self.positions = {kind: [self._rows_like(x) for x in positions[:3]] for kind, positions in kinds.items()}
+        # The ranges of the filling: no key, and a document of its own for each token.
+        self.unseeing = torch.arange(capacity, dtype=torch.int32, device=self.inputs[0][_MAIN].device)[:, None]
         # What leaves a graph is copied at once, and so is a gradient that enters one. So all layers share these.
         self.shared: dict[Any, Tensor] = {}
 
@@ -256,8 +258,12 @@ class _Captured:
             ends = torch.arange(1, length + 1, device=cos.device, dtype=torch.int32)
             ranges = torch.nn.functional.pad(ends[:, None], (1, 0))
         starts = torch.arange(0, batch * length, length, device=cos.device, dtype=torch.int32)[:, None, None]
-        for buffer, values in zip(self.positions[kind], (cos, sin, ranges + starts), strict=True):
+        *angles, own = self.positions[kind]
+        for buffer, values in zip(angles, (cos, sin), strict=True):
             _fill(buffer[: size.tokens], values.expand(batch, -1, -1))
+        torch.add(ranges, starts, out=_front(own, (batch, length, 2)))
+        if batch * length < size.tokens:
+            own[batch * length : size.tokens] = self.unseeing[batch * length : size.tokens]
 
     def _rows_like(self, x: Any) -> Tensor:
         return x.new_empty(self.capacity, x.shape[1])

@@ -27,7 +27,7 @@ class Positions(NamedTuple):
 
 
 class State(Protocol):
-    """What a layer remembers of earlier tokens while it decodes."""
+    """What attention remembers of earlier tokens while it decodes. A recurrent block has its own kind in `cache`."""
 
     @property
     def slots(self) -> tuple[Tensor, ...]:
@@ -87,3 +87,15 @@ class Run:
 
 def columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
     return (matrix,) if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
+
+
+def interleaved(matrix: Tensor, groups: int, widths: Sequence[int]) -> Sequence[Tensor]:
+    """The parts of a matrix that has one piece of each in every group of columns, as `[tokens, groups, width]`."""
+    return matrix.unflatten(1, (groups, -1)).split_with_sizes(widths, 2)
+
+
+def copy_columns(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Between `interleaved` parts and plain columns, in either direction."""
+    for target, source in zip(targets, sources, strict=True):
+        shape = max(target.shape, source.shape, key=len)
+        target.view(shape).copy_(source.view(shape))

@@ -27,6 +27,7 @@ class StepNames(NamedTuple):
     scale: str | None = None
     dropout: str | None = None
     reader: str | None = None  # a key of `read.layer.READERS`, unless `block` is that
+    optional: bool = False  # only some of the layers have this block
 
 
 PRE_NORM = (StepNames("input_layernorm", "self_attn"), StepNames("post_attention_layernorm", "mlp"))
@@ -37,6 +38,11 @@ SANDWICH = (
 _OLMO = (
     StepNames(None, "self_attn", "post_attention_layernorm", reader="attention with norms across heads"),
     StepNames(None, "mlp", "post_feedforward_layernorm"),
+)
+_HYBRID = (
+    StepNames("input_layernorm", "linear_attn", optional=True),
+    StepNames("input_layernorm", "self_attn", reader="gated attention", optional=True),
+    PRE_NORM[1],
 )
 _GRANITE = tuple(step._replace(scale="residual_multiplier") for step in PRE_NORM)
 _PHI3 = (PRE_NORM[0]._replace(dropout="resid_attn_dropout"), PRE_NORM[1]._replace(dropout="resid_mlp_dropout"))
@@ -79,17 +85,16 @@ class Family:
         return kind in (self.model_type, self.text_type) and isinstance(model, self.cls("PreTrainedModel"))
 
     def of(self, config: Any) -> "Family":
-        """PaliGemma takes its language model from whichever family its config names."""
+        """Qwen3-Next may have experts or not. PaliGemma takes its language model from whichever family it names."""
         kind = config.get_text_config().model_type
         if kind in (self.model_type, self.text_type):
-            return self
+            return replace(self, steps=EXPERTS) if has_experts(config.get_text_config()) else self
         if (text := family_of(kind)) is None:
             raise unsupported(f"{self.model_type} around a language model of type {kind!r}")
         return replace(self, norm=text.norm, rope=text.rope, steps=text.steps, like=text)
 
 
-EXPERTS, RECURRENT = "its layers have experts", "some of its layers are recurrent"
-STATE = "its recurrent layers would carry their state from one sequence into the next"
+EXPERTS = "its layers have experts"
 IMAGES, INPUTS = "its decoder is given image positions or masks", "each of its layers has inputs of its own"
 _QWEN2_MLP, _ROUTER = {"MLP": "Qwen2MLP"}, {"TopKRouter": "Gemma4TextRouter"}
 _ON_THE_WAY = ("_checkpoint_wrapped_module", "_orig_mod", "language_model", "model")  # the first two are torch's
@@ -109,9 +114,9 @@ FAMILIES = {family.model_type: family for family in (
     Family("qwen3_moe", "Qwen3Moe", steps=EXPERTS),
     Family("qwen3_vl", "Qwen3VL", needs_padding=IMAGES, text_type="qwen3_vl_text"),
     Family("qwen3_vl_moe", "Qwen3VLMoe", steps=EXPERTS, needs_padding=IMAGES, text_type="qwen3_vl_moe_text"),
-    Family("qwen3_next", "Qwen3Next", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE),
-    Family("qwen3_5", "Qwen3_5", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE, text_type="qwen3_5_text"),
-    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=RECURRENT, needs_padding=STATE, text_type="qwen3_5_moe_text"),
+    Family("qwen3_next", "Qwen3Next", GEMMA_NORM, steps=_HYBRID),
+    Family("qwen3_5", "Qwen3_5", GEMMA_NORM, steps=_HYBRID, text_type="qwen3_5_text"),
+    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=EXPERTS, text_type="qwen3_5_moe_text"),
     Family("gemma", "Gemma", GEMMA_NORM),
     Family("gemma2", "Gemma2", GEMMA_NORM, steps=SANDWICH),
     Family("gemma3_text", "Gemma3", GEMMA_NORM, steps=SANDWICH),
@@ -130,6 +135,13 @@ FAMILIES = {family.model_type: family for family in (
     Family("smollm3", "SmolLM3"),
 )}
 # fmt: on
+
+
+def has_experts(config: Any) -> bool:
+    """For the families whose config can leave them out."""
+    if not (hasattr(config, "mlp_only_layers") and getattr(config, "num_experts", None)):
+        return False
+    return not set(config.mlp_only_layers or ()) >= set(range(config.num_hidden_layers))
 
 
 def family_of(model_type: str) -> Family | None:

@@ -39,13 +39,14 @@ class Options:
         }
         on["layer"] = all(on[part] for part in LAYER_PARTS) and self.attention_normalizer == "softmax"
         on["padding_free"] = bool(self.padding_free) and self.attention and self.attention_normalizer == "softmax"
-        on |= {"experts": on["mlp"], "router": self.softmax, "decay_gate": self.softplus, "gated_norm": self.rms_norm}
+        on |= {"experts": on["mlp"], "router": self.softmax, "delta_rule": self.attention}
+        on |= {"decay_gate": self.softplus, "gated_norm": self.rms_norm}
         return tuple(part for part, wanted in on.items() if wanted)
 
 
 NAMES = tuple(field.name for field in fields(Options))
 PARTS = Options().parts
-RARE_PARTS = PARTS[-4:]  # reported only for a family that has them
+RARE_PARTS = PARTS[-5:]  # reported only for a family that has them
 NORMALIZERS = ("softmax", "sparsemax")
 
 

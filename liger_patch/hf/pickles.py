@@ -34,7 +34,7 @@ _FORMAT_1: dict[str, dict[str, Any]] = {
     "attention": {"attention_members": "attention"},
     "decoder": {"decoder_members": "decoder"},
     "decoder_layer": {"layer_members": "layer"},
-    "delta": {"decay_gate_members": "decay_gate", "gated_norm_members": "gated_norm"},
+    "delta": {"decay_gate_members": "delta", "gated_norm_members": "gated_norm"},
     "experts": {"experts_members": "experts", "router_members": "router"},
     "head": {"causal_lm_members": "head"},
     "layers": {"norm_members": "rms_norm", "mlp_members": "mlp"},

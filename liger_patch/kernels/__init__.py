@@ -5,7 +5,10 @@ from liger_patch.hardware import HAS_TRITON
 if HAS_TRITON:
     from liger_patch.kernels import (
         attention,
+        conv,
         cross_entropy,
+        delta,
+        documents,
         dropout,
         experts,
         few_rows,
@@ -26,7 +29,7 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "cross_entropy", "dropout", "experts", "few_rows", "four_bit", "gated_norm", "gather", "glu",
-        "glu_product", "head_rope", "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus",
-        "sparsemax",
+        "attention", "conv", "cross_entropy", "delta", "documents", "dropout", "experts", "few_rows", "four_bit",
+        "gated_norm", "gather", "glu", "glu_product", "head_rope", "logprobs", "residual", "rms_norm", "rope",
+        "serving_rope", "softmax", "softplus", "sparsemax",
     ]

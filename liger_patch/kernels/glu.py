@@ -15,8 +15,10 @@ from liger_patch.kernels.tiles import row_tile
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """The activation and its slope. Each is `x * share(x)`, with a share between 0 and 1."""
-    if ACTIVATION == "silu":
+    """The activation and its slope. Each but the plain sigmoid is `x * share(x)`, with a share between 0 and 1."""
+    if ACTIVATION == "identity":
+        share, dshare = tl.full(x.shape, 1, tl.float32), tl.zeros(x.shape, tl.float32)
+    elif ACTIVATION == "silu" or ACTIVATION == "sigmoid":
         share = sigmoid(x)
         dshare = share * (1 - share)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
@@ -25,7 +27,9 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     else:
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         dshare = 0.3989422804014327 * exp(-0.5 * x * x)
-    return x * share, share + x * dshare
+    if ACTIVATION != "sigmoid":
+        share, dshare = x * share, share + x * dshare
+    return share, dshare
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -94,7 +94,7 @@ def opaque(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[
     """
 
     def register(launcher: Launcher) -> Launcher:
-        name = f"{launcher.__module__.rpartition('.')[2]}_{launcher.__name__}"
+        name = "_".join([*launcher.__module__.split(".")[2:], launcher.__name__])
         torch.library.custom_op(f"liger_patch::{name}", launcher, mutates_args=mutates).register_fake(fake)
         operator = getattr(torch.ops.liger_patch, name).default
 

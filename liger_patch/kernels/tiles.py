@@ -142,3 +142,39 @@ def attention_row(q: torch.Tensor) -> dict[str, AttentionTile]:
     table = "interpreter" if gpu.vendor == "cpu" else "fp32" if q.dtype == torch.float32 else table
     rows, head_bytes = ATTENTION_TILES[table], padded_head(q.shape[-1]) * q.element_size()
     return rows.get(head_bytes) or rows[min(size for size in rows if size > head_bytes)]
+
+
+def conv_tile(width: int, head: int, taps: int, device: torch.device) -> tuple[int, int, int, int]:
+    """Rows, columns and warps, and how many programs fill the GPU. The columns hold a `head` that is normalised."""
+    gpu = hardware.of(device)
+    block = max(power_of_two(head), min(power_of_two(width), 128))
+    if gpu.vendor == "cpu":
+        return 64, block, 1, 4
+    # Each thread has 16 bytes of every tap, so the sum over the taps stays in its registers.
+    return 1024 // block, block, 2 if gpu.vendor == "amd" else 4, gpu.processors * (16 if taps <= 4 else 8)
+
+
+class DeltaTile(NamedTuple):
+    chunk: int
+    values: int  # of one program that carries a state along the chunks
+    stages: int  # of that loop
+    keys: int  # of one step in the last kernel of the backward pass
+    key_stages: int
+    warps: int = 4
+
+
+# Only "hopper" has warp-group products. The others were never timed, only sized to fit.
+DELTA_TILES = {
+    "hopper": DeltaTile(64, 64, 3, 32, 2),
+    "small": DeltaTile(32, 32, 2, 16, 1),
+    "fp32": DeltaTile(16, 16, 1, 16, 1),
+    "interpreter": DeltaTile(32, 128, 1, 128, 1),
+}
+
+
+def delta_tile(dtype: torch.dtype, keys: int, values: int, device: torch.device) -> DeltaTile:
+    gpu = hardware.of(device)
+    # Heads that no model has stay off the warp-group products, where Triton has miscompiled unusual operands.
+    table = "hopper" if (gpu.vendor, gpu.arch, keys, values) == ("nvidia", 90, 128, 128) else "small"
+    tile = DELTA_TILES["interpreter" if gpu.vendor == "cpu" else "fp32" if dtype == torch.float32 else table]
+    return tile._replace(values=min(tile.values, padded_head(values)), keys=min(tile.keys, padded_head(keys)))

@@ -7,6 +7,7 @@ from liger_patch.ops._decode import decode_attention, decode_attention_partials,
 from liger_patch.ops._glu import geglu, swiglu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy
 from liger_patch.ops._normalizers import softmax, sparsemax
+from liger_patch.ops._recurrent import causal_conv, gated_delta_rule
 from liger_patch.ops._rms_norm import rms_norm
 from liger_patch.ops._rope import rope
 from liger_patch.ops._serving import mla_rope_fp8, rope_cached
@@ -17,10 +18,12 @@ from liger_patch.registry import Implementation, explain, implementations, pin, 
 __all__ = [
     "Implementation",
     "attention",
+    "causal_conv",
     "cross_entropy",
     "decode_attention",
     "decode_attention_partials",
     "explain",
+    "gated_delta_rule",
     "geglu",
     "implementations",
     "linear_cross_entropy",

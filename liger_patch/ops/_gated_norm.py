@@ -33,4 +33,6 @@ class _GatedNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("the gated norm")
         x, gate, weight = ctx.saved_tensors
-        return *kernels.gated_norm.backward(dy.contiguous(), x, gate, weight, ctx.eps), None
+        dgate = torch.empty_like(gate)
+        dx, dweight = kernels.gated_norm.backward_into(dgate, dy.contiguous(), x, gate, weight, ctx.eps)
+        return dx, dgate, dweight, None

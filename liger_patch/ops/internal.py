@@ -7,11 +7,14 @@ from liger_patch.ops._gated_norm import gated_rms_norm
 from liger_patch.ops._glu import ACTIVATIONS, glu, joined_glu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
 from liger_patch.ops._matmul import product_into
+from liger_patch.ops._recurrent import LARGEST_DELTA_HEAD, MOST_TAPS
 
 __all__ = [
     "ACTIVATIONS",
     "KERNEL_DTYPES",
+    "LARGEST_DELTA_HEAD",
     "LARGEST_HEAD",
+    "MOST_TAPS",
     "WIDEST_ROW",
     "autocast_dtype",
     "clamped_glu",

@@ -7,13 +7,16 @@ from liger_patch.reference.activations import geglu, softmax, softplus, softplus
 from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
 from liger_patch.reference.loss import cross_entropy, linear_cross_entropy, token_logprobs
 from liger_patch.reference.norm import rms_norm
+from liger_patch.reference.recurrent import causal_conv, gated_delta_rule, unit_length
 from liger_patch.reference.rotary import mla_rope_fp8, rope, rope_cached
 
 __all__ = [
     "attention",
+    "causal_conv",
     "cross_entropy",
     "decode_attention",
     "decode_attention_partials",
+    "gated_delta_rule",
     "geglu",
     "linear_cross_entropy",
     "merge_attention",
@@ -28,4 +31,5 @@ __all__ = [
     "sparsemax",
     "swiglu",
     "token_logprobs",
+    "unit_length",
 ]

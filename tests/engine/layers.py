@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from liger_patch.engine.blocks import MLP, Attention
+from liger_patch.engine.blocks import MLP, Attention, Delta
+from liger_patch.engine.cache import Cache
 from liger_patch.engine.call import LayerCall, reference, run_layer
 from liger_patch.engine.layer import Layer, Step
 from liger_patch.engine.linear import Dense, DoRA, FourBit, Group, LoRA
@@ -25,6 +26,10 @@ KINDS = {
     "smollm3": {"size": 32, "rotary": 0},
     "qlora": {"size": 32, "bits": 4, "rank": 3, "bias": True},
     "dora": {"size": 32, "dora": True, "rank": 3, "bias": True},
+    "gated attention": {"size": 32, "qk": "head", "norm": GEMMA, "rotary": 8, "gated": True, "rank": 2},
+    "qwen3.5": {"size": 24, "delta": 40, "norm": GEMMA},
+    "qwen3.5 with qlora": {"size": 16, "delta": 16, "hidden": 64, "bits": 4, "rank": 3},
+    "qwen3-next": {"size": 16, "delta": 16, "joined": True, "rank": 2},
     "qdora": {"size": 32, "dora": True, "bits": 4, "rank": 2},
 }
 
@@ -32,8 +37,12 @@ KINDS = {
 def layer(
     dtype, size, *, hidden=72, length=37, bias=False, joined=False, rank=0, dropout=0.0, qk=None, rotary=None,
     softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0, bits=None, dora=False,
+    gated=False, delta=None,
 ):  # fmt: skip
-    """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once."""
+    """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once.
+
+    With `delta`, which is the size of its values, the mixer is recurrent.
+    """
     tensors, (q, kv, wide) = {}, (4 * size, 2 * size, 2 * hidden)
 
     def new(name, *shape, scale=None):
@@ -62,10 +71,21 @@ def layer(
     def normed(name, width=hidden, wanted=True):
         return Norm(new(f"{name}_norm", width, scale=0.7), *norm) if wanted else None
 
-    norms = (normed("q", q if qk == "all" else size), normed("k", kv if qk == "all" else size)) if qk else ()
-    linears = group(hidden, q=q, k=kv, v=kv), group(q, o=hidden)
+    def recurrent():
+        qkv, z = 4 * size + 4 * delta, 4 * delta
+        widths = {"qkvz": qkv + z, "ba": 8} if joined else {"qkv": qkv, "z": z, "b": 4, "a": 4}
+        inputs = Group(tuple(linear(name, count, hidden) for name, count in widths.items()))
+        own = new("conv", qkv, 1, 4), new("a_log", 4), new("dt_bias", 4), new("gain", delta, scale=1)
+        tensors["a_log"].data -= 2  # so that the state lasts
+        return Delta("delta", inputs, group(z, o=hidden), *own, 1e-3, 2, size, 4, delta)
+
+    def attention():
+        norms = (normed("q", q if qk == "all" else size), normed("k", kv if qk == "all" else size)) if qk else ()
+        linears = group(hidden, q=q * (1 + gated), k=kv, v=kv), group(q, o=hidden)
+        return Attention("attention", *linears, size, size**-0.5, softcap, norms, qk == "all", rotary != 0, gated)
+
     blocks = (
-        Attention("attention", *linears, size, size**-0.5, softcap, norms, qk == "all", rotates=rotary != 0),
+        recurrent() if delta else attention(),
         MLP("mlp", group(hidden, gate=wide, up=wide), group(wide, down=hidden), activation),
     )
     steps = [
@@ -75,6 +95,12 @@ def layer(
     angles = randn(1, length, rotary or size, grad=False)
     positions = Positions(angles.cos().to(dtype), angles.sin().to(dtype), None)
     return randn(2, length, hidden, dtype=dtype), LayerCall(Layer(tuple(steps)), tensors, positions, dtype)
+
+
+def cache_for(x, call, window=None):
+    cache = Cache([call.layer.steps[0].block.remembers(call.start(1), window)], x.dtype, x.device)
+    cache.arrange(len(x), 256)
+    return cache
 
 
 def output(x, call):
@@ -91,7 +117,7 @@ def assert_matches_its_reference(x, call):
             inputs = dict(zip(call.inputs, tensors[len(parameters) :], strict=True))
             positions = Positions(cos, sin, call.positions.ranges)
             out, side = function(x, replace(call, parameters=parameters, inputs=inputs, positions=positions))
-            return (out, *side.values()) if side else out
+            return (out, *(each.to(x.dtype) for each in side.values())) if side else out
 
         return run
 

@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from liger_patch import kernels
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
-from liger_patch.engine.cache import KVCache, LayerShape
+from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
 from liger_patch.engine.call import reference
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.run import Positions, Unsupported
-from tests.engine.layers import KINDS, assert_matches_its_reference, layer, output
+from tests.engine.layers import KINDS, assert_matches_its_reference, cache_for, layer, output
 from tests.support import BF16, DEVICE, FP16, FP32, ON_GPU, each_dtype, tensor
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -22,15 +23,20 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 @each_kind
 def test_accuracy(kind, dtype, nan_in_fresh_memory, launched):
     assert_matches_its_reference(*layer(dtype, **KINDS[kind]))
-    assert {"head_rope_forward", "head_rope_backward", "residual_add"} <= set(launched)
+    mixing = {"delta_gradients", "causal_conv_spread"} if "delta" in KINDS[kind] else {"head_rope_backward"}
+    assert {*mixing, "residual_add"} <= set(launched)
 
 
 @each_kind
-def test_recomputed_with_keys_and_values_as_outputs(kind, nan_in_fresh_memory):
+def test_recomputed_with_what_a_cache_holds_as_outputs(kind, nan_in_fresh_memory):
     x, call = layer(FP32, **KINDS[kind], length=11)
-    ranges = Batch((2, 11), x.device, None, None).mask(4)[:, 0]
+    ranges, outputs = Batch((2, 11), x.device, None, None).mask(4)[:, 0], KEYS_AND_VALUES
+    if "delta" in KINDS[kind]:  # padding on both sides, and packed documents
+        real, starts = np.array([[0, 0] + [1] * 6 + [0] * 3]) == 1, np.array([[0, 0, 0, 3, 4, 4, 4, 4, 4, 9, 9]])
+        rows = Batch((1, 11), x.device, real, None), Batch((1, 11), x.device, None, starts)
+        ranges, outputs = torch.cat([each.mask(None)[:, 0] for each in rows]), INPUTS_AND_STATE
     positions = call.positions._replace(ranges=ranges)
-    assert_matches_its_reference(x, replace(call, positions=positions, recompute=True, outputs=KEYS_AND_VALUES))
+    assert_matches_its_reference(x, replace(call, positions=positions, recompute=True, outputs=outputs))
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
@@ -46,7 +52,8 @@ def test_the_gates_gradient_inside_the_product(dtype, recompute, nan_in_fresh_me
 
 @pytest.mark.parametrize(
     ("kind", "trained"),
-    [("qwen3", "k_norm"), ("qwen3", "down"), ("olmo2", "q_norm"), ("gemma3", "pre_mlp_norm"), ("phi3", "gateup.b")],
+    [("qwen3", "k_norm"), ("qwen3", "down"), ("olmo2", "q_norm"), ("gemma3", "pre_mlp_norm"), ("phi3", "gateup.b")]
+    + [("qwen3.5", name) for name in ("conv", "dt_bias", "gain", "b")],
 )
 def test_one_tensor_trains_alone(kind, trained):
     x, call = layer(FP32, **KINDS[kind], length=5)
@@ -60,11 +67,10 @@ def test_one_tensor_trains_alone(kind, trained):
 @each_kind
 def test_decoding_gives_what_the_whole_sequence_does(kind):
     x, call = layer(FP32, **KINDS[kind], length=6)
-    cache = KVCache([LayerShape(2, KINDS[kind]["size"], None)], FP32, x.device)
-    cache.arrange(2, 256)
+    cache = cache_for(x, call)
     with torch.no_grad():
         expected = reference(x, call)[0]
-        for start, end in ((0, 4), (4, 5), (5, 6)):
+        for start, end in ((0, 3), (3, 4), (4, 5), (5, 6)):
             positions = Positions(*(each[:, start:end].contiguous() for each in call.positions[:2]), None)
             state = cache.state(0, tensor([end, end]), prompt=start == 0)
             found = Decoding().run_layer(x[:, start:end], replace(call, positions=positions), state)

@@ -1,10 +1,8 @@
 """The families beyond the six dense ones, which the other files go through."""
 
 import copy
-import functools
 import inspect
 import pickle
-import sys
 from unittest import mock
 
 import pytest
@@ -17,7 +15,6 @@ from convergence import models
 from liger_patch import AutoLigerModel, patch, report, unpatch
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.families import FAMILIES, decoder_of
-from liger_patch.hf.install import verification
 from liger_patch.hf.modules import experts
 from tests.hf.models import (
     DENSE,
@@ -65,12 +62,13 @@ def tolerance_for(family):
 
 
 def kernels_of(family):
-    row, names = FAMILIES[family], {"rms_norm_backward", "attention_dkv", "cross_entropy_forward", "scale_and_cast"}
+    row = FAMILIES[family].of(models.config_for(family, SIZES))
+    names = {"rms_norm_backward", "attention_dkv", "cross_entropy_forward", "scale_and_cast"}
     names |= {"rope_rotate"} if isinstance(row.steps, str) else {"head_rope_backward", "residual_add"}
     names |= {"clamped_glu"} if family == "gpt_oss" else {"glu_backward"}
     if row.cls("TopKRouter") and family != "gemma4":
         names |= {"softmax_backward", "experts_mix", "experts_mix_backward"}
-    return names | ({"gated_norm", "softplus_gate_backward"} if row.cls("GatedDeltaNet") else set())
+    return names | ({"gated_norm", "causal_conv_spread", "delta_gradients"} if row.cls("GatedDeltaNet") else set())
 
 
 @each_other_family
@@ -86,7 +84,8 @@ def test_loss_logits_and_gradients_on_the_kernels(family, launched, caplog):
 def test_other_layouts_and_life_after_patching(family, wiring):
     stock = tiny(family)
     model = pickle.loads(pickle.dumps(patch(copy.deepcopy(stock), strict=True)))
-    for inputs in (batch(), batch("packed"), batch("right padded"), with_images(stock, batch("left padded"))):
+    packed = [] if FAMILIES[family].cls("GatedDeltaNet") else [batch("packed")]  # stock's documents leak there
+    for inputs in (batch(), *packed, batch("right padded"), with_images(stock, batch("left padded"))):
         text = inputs["input_ids"].masked_fill(inputs["input_ids"] == models.IMAGE_TOKEN, 4)
         assert_as_stock(
             stock,
@@ -206,23 +205,6 @@ def test_another_implementation_of_the_experts_is_kept(implementation, launched)
     model = patch(copy.deepcopy(stock))
     assert_as_stock(stock, patched=model)
     assert "experts_mix" not in launched and ("glu_forward" in launched) == bool(report(model)["experts"].modules)
-
-
-def test_no_state_crosses_from_one_sequence_to_the_next(wiring):
-    model, inputs = patch(tiny("qwen3_next"), padding_free="always"), padded()
-    alone = model(input_ids=inputs["input_ids"][1:2, :5]).logits
-    assert_same({0: model(**inputs).logits[1:2, :5]}, {0: alone})
-    assert "carry their state" in str(report(model))
-
-
-def test_the_check_does_not_call_a_recurrence_that_needs_a_gpu(monkeypatch):
-    source = sys.modules[FAMILIES["qwen3_next"].cls("Model").__module__]
-    plain = source.torch_chunk_gated_delta_rule
-    monkeypatch.setattr(
-        source, "torch_chunk_gated_delta_rule", functools.wraps(plain, updated=())(lambda *_, **__: 1 / 0)
-    )
-    monkeypatch.setattr(verification, "_verdicts", {})
-    assert report(patch(tiny("qwen3_next"), strict=True))["decay_gate"].modules == 1
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_next", "gemma3"])

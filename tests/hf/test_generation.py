@@ -115,7 +115,7 @@ def test_the_cache_grows_and_a_sliding_layer_keeps_its_window_alone(replays, mon
     monkeypatch.setattr(decode_runner, "_capacity", lambda tokens: tokens)
     model = patch(tiny("gemma2"))
     assert_generates_as_stock(tiny("gemma2"), model, prompts((2, 1), 2), max_new_tokens=8)
-    assert [layer.shape[3] for layer in state_of(model.model).runners[0].cache.layers] == [5, 9]
+    assert [layer.shape[3] for (layer,) in state_of(model.model).runners[0].cache.layers] == [5, 9]
 
 
 @pytest.mark.parametrize("options", [{}, {"shared_prefix": False}], ids=str)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from liger_patch import kernels, reference
+from liger_patch.engine.cache import LayerShape
 from liger_patch.engine.linear import Group, Pending
 from liger_patch.engine.norm import NO_NORM, Norm
-from liger_patch.engine.run import Run, Unsupported, columns
+from liger_patch.engine.run import Run, Unsupported, columns, copy_columns, interleaved
 from liger_patch.ops.internal import LARGEST_HEAD
 
 KEYS_AND_VALUES = ("keys", "values")  # its side outputs, as a cache holds them but `[tokens, heads * size]`
@@ -25,6 +26,7 @@ class Attention(NamedTuple):
     norms: tuple[Norm, ...] = ()  # of q and of k
     norms_span_heads: bool = False  # or else each head is normalised alone
     rotates: bool = True  # as many of a head's columns as there are angles
+    gated: bool = False  # each head of q is followed by a gate, whose sigmoid scales that head's output
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -37,8 +39,11 @@ class Attention(NamedTuple):
     def widths(self, run: Run) -> list[int]:
         """Of q, k and v."""
         q = self.out.bases[0].shape(run)[1]
-        kv = (sum(self.qkv.widths(run)) - q) // 2
+        kv = (sum(self.qkv.widths(run)) - q * (1 + self.gated)) // 2
         return [q, kv, kv]
+
+    def remembers(self, run: Run, window: int | None) -> LayerShape:
+        return LayerShape(self.widths(run)[1] // self.head_size, self.head_size, window)
 
     def check(self, run: Run, hidden: int) -> None:
         size, angles = self.head_size, run.positions.cos.shape[2]
@@ -46,7 +51,14 @@ class Attention(NamedTuple):
             raise Unsupported(f"the kernels take no heads of {size} with {angles} rotary angles")
         given = self.qkv.check(run, hidden)
         q, kv, _ = widths = self.widths(run)
-        if given not in (widths, [sum(widths)]) or kv <= 0 or q % kv or kv % size or self.out.check(run, q) != [hidden]:
+        expected = [q * (1 + self.gated), kv, kv]
+        if (
+            given not in (expected, [sum(expected)])
+            or kv <= 0
+            or q % kv
+            or kv % size
+            or self.out.check(run, q) != [hidden]
+        ):
             raise Unsupported(f"the shapes of the weights of {self.name} do not fit together")
         for norm, width in zip(self.norms, widths, strict=False):
             norm.check(run, width if self.norms_span_heads else size)
@@ -54,7 +66,12 @@ class Attention(NamedTuple):
             raise Unsupported("the norms of q and k differ")
 
     def forward(self, run: Run, x: Tensor) -> Callable[[], Tensor]:
-        widths, qkv = self.widths(run), run.save(f"{self.name}.qkv", self.qkv.forward(run, x))
+        widths, qkv = self.widths(run), self.qkv.forward(run, x)
+        if self.gated:
+            projected, qkv, gate = qkv, qkv.new_empty(len(x), sum(widths)), qkv.new_empty(len(x), widths[0])
+            copy_columns(*self._gate_apart(widths, qkv, run.save(f"{self.name}.gate", gate), projected))
+            del projected
+        run.save(f"{self.name}.qkv", qkv)
         # The gradient of a norm needs q and k as they were.
         qk = qkv.new_empty(len(qkv), widths[0] + widths[1]) if self.norms and run.keeps_activations else qkv
         if self.norms_span_heads:
@@ -68,13 +85,15 @@ class Attention(NamedTuple):
         # A plain matrix, as offloading does not keep strides.
         heads = self._attend(run, q, k, v).as_strided((len(qkv), widths[0]), (widths[0], 1))
         run.save(f"{self.name}.heads", heads)
-        return self.out.deferred(run, lambda: heads)
+        return self.out.deferred(run, lambda: kernels.glu.forward(gate, heads, "sigmoid") if self.gated else heads)
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool) -> tuple[Any, Pending]:
         qkv, qk, heads, lse = (run.saved.pop(f"{self.name}.{what}") for what in ("qkv", "qk", "heads", "lse"))
-        dheads, pending = self.out.backward(run, dy)
+        (dheads, pending), gate = self.out.backward(run, dy), run.saved.pop(f"{self.name}.gate", None)
         if pending:
-            pending(heads)
+            pending(heads if gate is None else kernels.glu.forward(gate, heads, "sigmoid"))
+        if gate is not None:
+            dgate, dheads = kernels.glu.backward(dheads, gate, heads, "sigmoid")
         widths, dqkv = self.widths(run), torch.empty_like(qkv)
         copies, kv = run.positions.copies, self._copied(run, widths, qk, qkv)
         dkv: Any = None if kv is None else torch.empty_like(kv)
@@ -92,13 +111,21 @@ class Attention(NamedTuple):
         if self.norms_span_heads:
             for norm, part, dpart in zip(self.norms, *(_q_and_k(each, widths) for each in (qkv, dqkv)), strict=True):
                 norm.backward(run, dpart, dpart, part)
+        if gate is not None:
+            plain, dqkv = dqkv, dqkv.new_empty(len(dy), widths[0] + sum(widths))
+            copy_columns(*reversed(self._gate_apart(widths, plain, dgate, dqkv)))
         return self.qkv.backward(run, dqkv, needs_input)
 
     def reference(self, run: Run, x: Tensor) -> Tensor:
         def split(y: Tensor) -> Tensor:
             return y.reshape(run.rows, len(x) // run.rows, -1, self.head_size).transpose(1, 2)
 
-        (cos, sin, ranges, copies), parts = run.positions, list(self.qkv.reference(run, x).split(self.widths(run), 1))
+        (cos, sin, ranges, copies), (width, kv, _) = run.positions, self.widths(run)
+        parts = list(self.qkv.reference(run, x).split([width * (1 + self.gated), kv, kv], 1))
+        if self.gated:
+            parts[0], gate = (
+                y.flatten(1) for y in interleaved(parts[0], width // self.head_size, [self.head_size] * 2)
+            )
         for place, norm in enumerate(self.norms):
             parts[place] = norm.reference(run, parts[place].unflatten(1, (-1, len(run.tensors[norm.weight]))))
         q, k, v = map(split, parts)
@@ -107,7 +134,13 @@ class Attention(NamedTuple):
         k, v, _ = (k, v, None) if run.state is None else run.state.update(k, v)
         k, v = (k, v) if copies is None else (k[:, :, copies.source], v[:, :, copies.source])
         heads = reference.attention(q, k, v, self.scale, ranges is None, None, self.softcap, None, ranges)
-        return self.out.reference(run, heads.transpose(1, 2).reshape(len(x), -1))
+        heads = heads.transpose(1, 2).reshape(len(x), -1)
+        return self.out.reference(run, heads * gate.sigmoid() if self.gated else heads)
+
+    def _gate_apart(self, widths: list[int], qkv: Tensor, gate: Tensor, projected: Tensor) -> tuple[Any, Any]:
+        """q, the gate, and k with v: as the kernels take them, and as the linears give them."""
+        (q, kv), (both, rest) = qkv.tensor_split(widths[:1], 1), projected.tensor_split([2 * widths[0]], 1)
+        return (q, gate, kv), (*interleaved(both, widths[0] // self.head_size, [self.head_size] * 2), rest)
 
     def _attend(self, run: Run, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The queries are the last of the keys, unless they bring their ranges."""

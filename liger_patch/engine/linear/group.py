@@ -39,6 +39,10 @@ class Group:
         """Empty unless all the bases are dense, and so can be joined or handed to a kernel as they are."""
         return [each.weight for each in self.bases] if all(type(each) is Dense for each in self.bases) else []
 
+    @cached_property
+    def first_and_rest(self) -> tuple["Group", "Group"]:
+        return Group(self.linears[:1]), Group(self.linears[1:])
+
     def widths(self, run: Run) -> list[int]:
         if id(self) not in run.widths:
             run.widths[id(self)] = [each.shape(run)[0] for each in self.bases]

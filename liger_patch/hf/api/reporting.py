@@ -18,11 +18,11 @@ from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
 from liger_patch.hf.plan.state import record_of
 from liger_patch.hf.read.adapters import is_lora
-from liger_patch.hf.read.attention import dropout_of
+from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.mlp import activation_of
-from liger_patch.ops.internal import LARGEST_HEAD
+from liger_patch.ops.internal import LARGEST_DELTA_HEAD, LARGEST_HEAD
 
-_OPS = {"router": "softmax", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
+_OPS = {"router": "softmax", "delta_rule": "gated_delta_rule", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
 # The parts that are decided at each call, and what it means if a call did not come to decide one.
 _UNDECIDED = {
     "attention": expected("the call did not reach it, or it was compiled"),
@@ -178,7 +178,10 @@ class _Describer:
         if part == "padding_free":
             when = "" if options.padding_free == "always" else "with labels and gradients, and "
             remarks = [] if self.last else [f"in calls {when}without a cache"]
-            return *self._op("attention", module.layers[0].self_attn)[:2], remarks
+            mixers = [("attention", each) for each in attentions_of(module)]
+            return *self._op(*mixers[0] if mixers else ("delta_rule", module.layers[0].linear_attn))[:2], remarks
+        if part == "delta_rule":
+            return _OPS[part], ("huge_head",) * (max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD), []
         if part == "attention":
             if options.attention_normalizer != "softmax":
                 return options.attention_normalizer, (), ["the scores are formed"]

@@ -10,6 +10,8 @@ import torch
 
 def rebind(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
     """A twin of `function` with a private copy of its globals. Decorators are rebuilt around the twin."""
+    if (earlier := vars(function).get("_liger_names")) and function.__code__ is function.__wrapped__.__code__:
+        return rebind(function.__wrapped__, earlier | names)
     inner, scope, closure = getattr(function, "__wrapped__", None), function.__globals__, function.__closure__
     if inner is None:
         # Without `__name__`, torch.compile guards on this copy and not on the module that it came from.
@@ -21,7 +23,8 @@ def rebind(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
         raise TypeError(f"cannot see through a decorator on {function.__qualname__}")
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(twin, function)
+    vars(functools.update_wrapper(twin, function))["_liger_names"] = names
+    return twin
 
 
 def with_softmax(function: Any, softmax: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from liger_patch.engine import capture
 from liger_patch.engine.batch import Batch, upload
-from liger_patch.engine.cache import KVCache, LayerShape
+from liger_patch.engine.cache import Cache, LayerShape, RecurrentShape
 from liger_patch.engine.call import LayerCall, fingerprint
 from liger_patch.engine.decoding import Decoding, first_norm
 from liger_patch.hf.compat.classes import shallow_copy
+from liger_patch.hf.families import decoder_of
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.generate import has_long_rope, outside_the_layers
@@ -34,7 +35,7 @@ _CHANGED = "a layer was hooked or replaced during generate(); patch with fast_ge
 @contextlib.contextmanager
 def borrowed(model: Any, plan: Plan, layers: list[LayerCall]) -> Iterator["DecodeRunner"]:
     """The model's runner, or a new one while another thread has it. One that met an error is not given back."""
-    idle = state_of(model.base_model).runners
+    idle = state_of(decoder_of(model)).runners
     try:
         runner = idle.pop()
     except IndexError:
@@ -70,6 +71,10 @@ class DecodeRunner:
         self.current: _Step | None = None
         self.graphs: dict[tuple[int, ...], _Step] = {}  # the most recently used last
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(shape, RecurrentShape) for shape in self.cache.shapes)
+
     def prefill(self, prompt: dict[str, Tensor], batch: Batch, windows: Sequence[int | None], most_new: int) -> Any:
         """The logits after a prompt that is padded on the left, or None if a layer turned out not to be fused."""
         (rows, length), device = batch.shape, batch.device
@@ -80,8 +85,8 @@ class DecodeRunner:
         self.most = self.length + most_new
         self.windows = list(windows)
         logits = self.forward(prompt, batch, counts, is_prompt=True)
-        if has_long_rope(self.model.base_model):
-            chosen = self.model.base_model.rotary_emb.inv_freq
+        if has_long_rope(decoder_of(self.model)):
+            chosen = decoder_of(self.model).rotary_emb.inv_freq
             self.frequencies = chosen.clone() if self.frequencies is None else self.frequencies.copy_(chosen)
         self.start = torch.stack([prompt["position_ids"][:, -1].expand(rows).long(), counts])
         self.steps, self.current, self.computed_tokens = 0, None, rows * length
@@ -115,7 +120,7 @@ class DecodeRunner:
         if (signature := (dtype, self._signature())) != self.signature:
             self.reset()
             shapes = [_shape(call, window) for call, window in zip(self.layers, self.windows, strict=True)]
-            self.cache, self.signature = KVCache(shapes, dtype, device), signature
+            self.cache, self.signature = Cache(shapes, dtype, device), signature
         self.cache.arrange(rows, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
 
     def step(self, tokens: Tensor, graphed: bool) -> Tensor:
@@ -147,10 +152,20 @@ class DecodeRunner:
 
     def export(self, cache: Any, steps: int, length: int) -> None:
         """Fill transformers' `cache` as it would be after `steps`, with `length` columns. One more may have run."""
-        for index, (layer, (_, _, window)) in enumerate(zip(cache.layers, self.cache.shapes, strict=True)):
-            columns = length if window is None else min(length, window - 1)
-            cache.update(*self.cache.last(index, self.start[1] + steps, columns), index)
-            if window is not None:
+        counts = self.start[1] + steps
+        for index, (layer, shape, own) in enumerate(
+            zip(cache.layers, self.cache.shapes, self.cache.layers, strict=True)
+        ):
+            if isinstance(shape, RecurrentShape):
+                inputs, state = shape.last(own, counts)
+                cache.update_conv_state(inputs, index, conv_kernel_size=shape.taps)
+                cache.update_recurrent_state(state, index)
+                if hasattr(layer, "cumulative_length_linear"):  # in newer transformers
+                    layer.cumulative_length_linear.fill_(length)
+                continue
+            columns = length if shape.window is None else min(length, shape.window - 1)
+            cache.update(*shape.last(own, counts, columns), index)
+            if shape.window is not None:
                 layer.cumulative_length = length
 
     def rest(self) -> None:
@@ -179,12 +194,12 @@ class DecodeRunner:
 
     def _signature(self) -> Any:
         """All that a graph has built in: addresses, and plain settings such as a scale or a cap."""
-        model, decoder = self.model, self.model.base_model
+        model, decoder = self.model, decoder_of(self.model)
         modules = [*model.lm_head.modules(), *(each for _, each in outside_the_layers(decoder))]
         holders = [each for each in modules if not (has_long_rope(decoder) and each is decoder.rotary_emb)]
         tensors = [fingerprint(x) for each in holders for x in (*each.parameters(), *each.buffers())]
         kinds = [(type(each), each.training and "Dropout" in type(each).__name__) for each in modules]
-        owners: list[nn.Module] = [*modules, decoder, model.config]
+        owners: list[nn.Module] = [*modules, decoder, model.config, decoder.config]
         numbers = [(name, x) for each in owners for name, x in vars(each).items() if type(x) in (int, float)]
         numbers += [(name, repr(vars(each)[name])) for each in modules for name in _PEFTS if name in vars(each)]
         modes = "forward" in vars(model), torch.is_inference_mode_enabled(), capture.matmul_settings()
@@ -210,7 +225,7 @@ class _Pass:
         if self.is_prompt and not self.done:
             self.runner.make_room(len(x), call.dtype, x.device)
         index, cache, layers = self.done, self.runner.cache, self.runner.layers
-        fits = index < len(cache.shapes) and _shape(call, cache.shapes[index].window) == cache.shapes[index]
+        fits = index < len(cache.shapes) and _shape(call, self.runner.windows[index]) == cache.shapes[index]
         if not (fits and (call.dtype, x.device, len(x)) == (cache.dtype, cache.device, cache.shape[0])):
             raise RuntimeError(_CHANGED)
         self.done += 1
@@ -237,9 +252,9 @@ class _Step:
         self.logits = logits
 
 
-def _shape(call: LayerCall, window: int | None) -> LayerShape:
+def _shape(call: LayerCall, window: int | None) -> LayerShape | RecurrentShape:
     mixer: Any = call.layer.steps[0].block
-    return LayerShape(mixer.widths(call.start(1))[1] // mixer.head_size, mixer.head_size, window)
+    return mixer.remembers(call.start(1), window)
 
 
 def _capacity(tokens: int) -> int:

@@ -16,6 +16,7 @@ from liger_patch.engine.call import on_kernels
 from liger_patch.hf.compat.guard import ModelGuard
 from liger_patch.hf.compat.provenance import is_foreign
 from liger_patch.hf.compat.rebinding import rebind
+from liger_patch.hf.families import decoder_of
 from liger_patch.hf.generate import decode_runner, token_loop
 from liger_patch.hf.generate.decode_runner import DecodeRunner
 from liger_patch.hf.plan import generate as decide
@@ -33,7 +34,7 @@ def members(stock: Any) -> dict[str, Any]:
     def _sample(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or args or "_liger_generates" not in vars(self):
             return stock._sample(self, input_ids, *args, **kwargs)
-        plan, state = new_plan(self), state_of(self.base_model)
+        plan, state = new_plan(self), state_of(decoder_of(self))
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # a new thread is on 0
             output = _generate(self, plan, input_ids, **kwargs)
         if isinstance(output, Fallback):
@@ -55,7 +56,7 @@ def members(stock: Any) -> dict[str, Any]:
 
 def _fall_back(why: Fallback, loop: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     (plan := Plan()).decide("generate", why)
-    output, state = loop(model, *args, **kwargs), state_of(model.base_model)
+    output, state = loop(model, *args, **kwargs), state_of(decoder_of(model))
     state.last = (state.last or plan).with_decisions_of(plan)
     return output
 
@@ -87,6 +88,8 @@ def _generate(
     cache_name = next((name for name in CACHE_NAMES if inputs.get(name) is not None), "")
     cache: Any = inputs.get(cache_name)
     embeddings, positions = inputs.get("inputs_embeds"), inputs.get("position_ids")
+    if isinstance(positions, Tensor) and positions.dim() == 3 and bool((positions == positions[:1]).all()):
+        positions = inputs["position_ids"] = positions[0]  # a multimodal model's axes, for plain text
     tokens = input_ids if embeddings is None else embeddings
     if fallback := decide.of_call(model, tokens, generation_config, stopping_criteria, cache, inputs):
         return fallback
@@ -104,7 +107,7 @@ def _generate(
     if len(firsts) < rows:
         prompt = {name: x.expand(rows, -1)[firsts] for name, x in prompt.items()}
     batch = Batch((len(firsts), length), tokens.device, None if real is None or real.all() else real[firsts], None)
-    windows = [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
+    windows = [layer.sliding_window if getattr(layer, "is_sliding", False) else None for layer in cache.layers]
     with decode_runner.borrowed(model, plan, layers) as runner:
         if (logits := runner.prefill(prompt, batch, windows, most_new)) is None:
             return logged("a layer did not run fused")
@@ -116,9 +119,10 @@ def _generate(
         if any(map(_may_change_the_model, (*logits_processor, *stopping_criteria, streamer))):
             step = _watchful_step(model, runner, graphed)
         retire = functools.partial(runner.retire, graphed=graphed)
-        made = token_loop.generate(
-            input_ids, logits, step, retire, logits_processor, stopping_criteria, generation_config, streamer
-        )
+        # A recurrent state cannot be taken back from a step too many.
+        runs_ahead = not (generation_config.return_dict_in_generate and runner.is_recurrent)
+        callbacks = logits_processor, stopping_criteria, generation_config, streamer
+        made = token_loop.generate(input_ids, logits, step, retire, *callbacks, runs_ahead)
         steps = made.sequences.shape[1] - input_ids.shape[1] - 1
         plan.decide("generate", None)
         if graphed and runner.given_up:

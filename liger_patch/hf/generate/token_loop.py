@@ -39,10 +39,12 @@ def generate(
     criteria: Any,
     config: Any,
     streamer: Any,
+    runs_ahead: bool = True,
 ) -> Generated:
     """`logits` are those after the prompt, and `step` gives those after one more token a row.
 
-    `retire` is told which rows have finished, if nothing can see their logits.
+    `retire` is told which rows have finished, if nothing can see their logits. Without `runs_ahead`, which is for
+    calls that return details, no step is taken after the last token.
     """
     device, prompt = sequences.device, sequences.shape[1]
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -67,10 +69,13 @@ def generate(
         watch.note(finished, sequences.shape[1])
         if looks:
             watch.send(tokens if streamer is not None else None)
-        if not last:
-            logits = step(sequences[:, -1] if pad_is_token else chosen)
+        fed = sequences[:, -1] if pad_is_token else chosen
+        if runs_ahead and not last:
+            logits = step(fed)
         if looks and ((end := watch.receive(streamer)) or last):
             break
+        if not runs_ahead:
+            logits = step(fed)
         if looks and may_overrun and pad is not None:
             retire(watch.finished)
     if streamer is not None:

@@ -20,10 +20,16 @@ def install(
     def taking(part: str) -> list[Any]:
         return placements[part].modules if part in placements else []
 
-    options, any_shape = record.options, family.needs_padding is None
+    options, gates, rules = record.options, set(taking("decay_gate")), set(taking("delta_rule"))
+    restarts = not classes(family, "delta_rule") or (
+        "delta_rule" in placements and not placements["delta_rule"].refusals
+    )
+    any_shape = family.needs_padding is None and restarts
+    for module in gates | rules:
+        attach(module, ("delta", module in gates, module in rules))
     for module in taking("rms_norm"):
         attach(module, ("rms_norm", *family.norm))
-    for part in ("mlp", "experts", "router", "decay_gate", "gated_norm"):
+    for part in ("mlp", "experts", "router", "gated_norm"):
         for module in taking(part):
             attach(module, (part,))
     for module in taking("layer"):
@@ -34,19 +40,21 @@ def install(
         replaced = module in softmax or (options.attention_normalizer != "softmax" and module in attention)
         normalizer = options.attention_normalizer if replaced else None
         attach(module, ("attention", module in rope, module in attention, normalizer, family.rope))
+    # A model may have recurrent layers alone.
+    mixers = attention or (rules and "attention" in placements and not placements["attention"].refusals)
     drops_padding = bool(taking("padding_free")) and options.padding_free
-    for module in decoders(model, family) if attention else ():
+    for module in decoders(model, family) if mixers else ():
         settings = drops_padding, options.cuda_graphs, any_shape, mask_positions, options.shared_prefix
         attach(module, ("decoder", *settings))
         state_of(module)
-    if taking("loss") or (attention and hasattr(model, "lm_head")):
+    if taking("loss") or (mixers and hasattr(model, "lm_head")):
         checked = stranger_among(model, classes(family, "loss")) is None
         attach(model, ("head", checked))
         if "forward" in vars(model):  # the trainer came first
             vars(model)["forward"] = trl.with_labels_told(model, model.forward)
         if options.fast_generate and checked and taking("layer") and any_shape:
             model._liger_generates = "graphs" if options.cuda_graphs else "launches"
-    if drops_padding and attention and classifier.fits(stock_class(type(model))):
+    if drops_padding and mixers and classifier.fits(stock_class(type(model))):
         attach(model, ("classifier",))
     if taking("loss"):
         model._liger_loss = "linear_cross_entropy" if options.fused_linear_cross_entropy else "cross_entropy"

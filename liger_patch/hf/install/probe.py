@@ -9,7 +9,7 @@ from torch import Tensor
 
 from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
-from liger_patch.hf.families import Family, decoder_of
+from liger_patch.hf.families import Family, decoder_of, has_experts
 from liger_patch.hf.modules.masks import BUILDERS
 from liger_patch.hf.read.inputs import CACHE_NAMES
 
@@ -48,6 +48,8 @@ def shrunk(config: Any) -> Any:
 
     lists = {name: values for name in _PER_LAYER if (values := getattr(tiny, name, None))}
     kinds = sorted(set(zip(*lists.values(), strict=False))) or [()]
+    if kinds == [("linear_attention",)]:  # transformers' cache needs a layer with keys
+        kinds.append(("full_attention",))
     shares = bool(getattr(tiny, "num_kv_shared_layers", 0))
     kinds *= 2 if shares or len(kinds) == 1 else 1  # two show what happens between layers
     changes |= {name: [kind[place] for kind in kinds] for place, name in enumerate(lists)}
@@ -56,7 +58,7 @@ def shrunk(config: Any) -> Any:
     if both_ways := getattr(tiny, "use_bidirectional_attention", None):  # it would take attention out of the check
         changes["use_bidirectional_attention"] = False if both_ways is True else None
     if hasattr(tiny, "mlp_only_layers"):
-        changes["mlp_only_layers"] = [0]
+        changes["mlp_only_layers"] = [0] if has_experts(tiny) else [*range(len(kinds))]
     if hasattr(getattr(whole, "vision_config", None), "depth"):
         whole.vision_config.depth = 1
     for target, values in ((whole, _OUTER), (tiny, _OUTER | changes)):
@@ -83,7 +85,9 @@ def build(config: Any, family: Family) -> Any:
 
 def _on_plain_torch(cls: Any) -> Any:
     """Where flash-linear-attention is installed, a delta layer would call it even for tensors on the CPU."""
-    forward = rebind(cls.forward, {name: undecorated(function) for name, function in callees(cls.forward).items()})
+    plain = {name: undecorated(function) for name, function in callees(cls.forward).items()}
+    nested = {name: rebind(each, plain) for name, each in plain.items() if inspect.isfunction(each)}
+    forward = rebind(cls.forward, plain | nested)
     return type(cls.__name__, (cls,), {"forward": forward, "__module__": cls.__module__, "_liger_stands_for": cls})
 
 
@@ -113,9 +117,11 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     farthest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 8
     tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
     real = torch.stack([position >= 2, position < 4])
+    # Stock's recurrent layers run on into the next document. The batch whose padding is dropped shows that ours do not.
+    restart = 8 if any("linear_attn" in layer._modules for layer in decoder_of(model).layers) else 5
     batches: tuple[dict[str, Any], ...] = (
         {"labels": tokens, "attention_mask": real.long(), "position_ids": position[None] + max(farthest - 8, 0)},
-        {"labels": tokens, "position_ids": (position % 5)[None]},
+        {"labels": tokens, "position_ids": (position % restart)[None]},
         {"labels": tokens.masked_fill(~real | (position == 2), -100), "attention_mask": real.long()},  # can be dropped
     )
     alike = tokens.where(position > 4, tokens[:1])

@@ -30,7 +30,7 @@ MEMBERS: dict[str, Any] = {
     "mlp": mlp.members,
     "experts": experts.members,
     "router": experts.router_members,
-    "decay_gate": delta.decay_gate_members,
+    "delta": delta.members,
     "gated_norm": delta.gated_norm_members,
 }
 # A role, followed by its settings. Pickles hold it, so the settings are plain values and a new one needs a default.

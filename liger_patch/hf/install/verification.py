@@ -15,12 +15,16 @@ from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.provenance import CodeGuard, callees, is_foreign, undecorated
 from liger_patch.hf.families import Family
 from liger_patch.hf.install import parts, probe, vocabulary
+from liger_patch.hf.modules.delta import REPLACED
 from liger_patch.hf.options import LAYER_PARTS, Options
 from liger_patch.hf.plan import placement
 from liger_patch.hf.plan.state import Record
 
 TOLERANCE = 1e-4  # of a tensor's norm; fp32 rounding stays a hundred times lower
-_NEEDS = {"layer": LAYER_PARTS, "padding_free": ("attention",)}
+_NEEDS = {
+    "layer": (*LAYER_PARTS, "delta_rule", "decay_gate", "gated_norm"),
+    "padding_free": ("attention", "delta_rule"),
+}
 
 
 class Verdict(NamedTuple):
@@ -62,8 +66,8 @@ def verdict(config: Any, family: Family, options: Options) -> Verdict:
             groups = {wanted, tuple(part for part in wanted if part != "layer")}
             alone = wanted if any(_fault(tiny, family, options, group) for group in groups) else ()
             faults: dict[str, str | None] = {}
-            for part in alone:
-                needed = _NEEDS.get(part, ())
+            for part in sorted(alone, key=_NEEDS.__contains__):
+                needed = [each for each in _NEEDS.get(part, ()) if each in wanted]
                 missing = next((f"it needs {each}" for each in needed if faults[each]), None)
                 faults[part] = missing or _fault(tiny, family, options, (*needed, part))
             together = dict.fromkeys(alone, "together, the replacements differ from the stock model")
@@ -96,9 +100,10 @@ def _foreign_code(family: Family, part: str) -> str | None:
     classes = () if part in ("loss", "padding_free") else placement.classes(family, part)
     for cls in (*classes, *([family.cls("Model")] if part == "attention" else ())):
         code = {f"{cls.__name__}.forward": cls.forward}
-        replaced = {"rope": family.rotary_function, "attention": "eager_attention_forward"}.get(part, "")
-        if function := callees(cls.forward).get(replaced):
-            code |= {replaced: function} | (callees(function) if inspect.isfunction(undecorated(function)) else {})
+        names = {"rope": [family.rotary_function], "attention": ["eager_attention_forward"], "delta_rule": REPLACED}
+        for replaced in names.get(part, ()):
+            if function := callees(cls.forward).get(replaced):
+                code |= {replaced: function} | (callees(function) if inspect.isfunction(undecorated(function)) else {})
         for name, function in code.items():
             if cls.__module__.startswith("transformers.") and not isinstance(function, type) and is_foreign(function):
                 return f"{name} has been replaced"

@@ -15,12 +15,13 @@ from liger_patch.hf.families import FAMILIES, Family
 
 # The engine reads all that these have, whichever family an added one is like.
 _UNDERSTOOD = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "smollm3")
-_SHAPES = ("Model", "RotaryEmbedding", "DecoderLayer", "Attention")  # these would notice another layout, or a graph
+_SHAPES = ("Model", "RotaryEmbedding", "DecoderLayer", "Attention", "GatedDeltaNet")  # these would notice a layout
 # A part -> the ends of the names of the classes whose code it stands in for.
 _CLASSES = {
     "rms_norm": ("RMSNorm",),
     "mlp": ("MLP",),
     "experts": ("Experts",),
+    "delta_rule": ("GatedDeltaNet",),
     "gated_norm": ("RMSNormGated",),
     "layer": _SHAPES,
     "padding_free": _SHAPES,

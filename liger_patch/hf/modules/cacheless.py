@@ -9,7 +9,7 @@ from torch import Tensor
 
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.prefixes import find_owners
-from liger_patch.hf.plan import packing, padding, prefixes
+from liger_patch.hf.plan import packing, padding, prefixes, recurrence
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import Fallback, expected
 from liger_patch.hf.plan.state import State
@@ -30,6 +30,8 @@ def run(decoder: Any, forward: Any, call: Call, state: State, arguments: dict[st
     fallback = None if mask is None else padding.of_call(decoder, call, state, arguments)
 
     batch = _batch(decoder, x, inputs, as_if_cached)
+    if call.structure.is_recurrent and batch.has_holes():
+        fallback = fallback or recurrence.HOLES
     plan.real_tokens = plan.computed_tokens = x.shape[0] * x.shape[1]
     if batch.real is not None:
         plan.real_tokens = int(batch.real.sum())

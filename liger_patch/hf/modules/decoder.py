@@ -15,7 +15,7 @@ from liger_patch.hf.compat.provenance import callees
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.compat.trl import distilling_trainer
 from liger_patch.hf.modules import cacheless, dense_masks, masks, trl
-from liger_patch.hf.plan import attention, flash, layer, packing, padding
+from liger_patch.hf.plan import attention, flash, layer, packing, padding, recurrence
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
 from liger_patch.hf.plan.state import State, new_plan, state_of
@@ -35,6 +35,7 @@ def members(
     `mask_positions` has the forms of `position_ids` in which its masks look for documents: "text", "axes" or both.
     """
     ways = dict.fromkeys(masks.BUILDERS, masks.build) | {"create_chunked_causal_mask": dense_masks.chunked}
+    ways |= {"create_recurrent_attention_mask": masks.recurrent} if any_shape else {}
     builders = {name: builder for name, builder in callees(stock.forward).items() if name in ways}
     compact = rebind(stock.forward, {name: functools.partial(ways[name], each) for name, each in builders.items()})
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
@@ -64,7 +65,8 @@ def members(
             done, call.graphs = call.graphs, None
             if done is not None:
                 done.ticket = done.span = None  # a traceback may keep it
-        call.plan.decide("graphs", fallback if done is None else layer.of_finished_pass(done))
+        if fallback or done is not None:
+            call.plan.decide("graphs", fallback if done is None else layer.of_finished_pass(done))
         if done is not None and done.replayed:
             call.plan.computed_tokens = done.size
         return output
@@ -120,7 +122,10 @@ def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stoc
 
     plan.decide("padding_free", expected(unusual.why, unusual.remedy))
     plan.count(tokens_of(arguments), arguments.get("attention_mask"))
-    packing.check(decoder, arguments)
+    packing.check(decoder, arguments, our_masks=not (fallback or call.not_causal))
+    if structure.is_recurrent and (cache_of(arguments) is not None or padding.builds_cache(decoder, arguments)):
+        call.graphs = None
+        plan.decide("graphs", recurrence.GRAPHS)
     if fallback:
         _refuse(call, fallback)
         if fallback is layer.STOCK_IS_FASTER:

@@ -1,6 +1,7 @@
-"""The gated delta layer of the hybrid families: its decay gate and its gated norm. The recurrence stays its own."""
+"""The gated delta layer outside the fused one: its own `forward`, with our convolution, decay gate and recurrence."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -9,29 +10,68 @@ from torch import Tensor
 
 from liger_patch import ops
 from liger_patch.hf.compat.classes import shallow_copy
-from liger_patch.hf.plan import single_ops
+from liger_patch.hf.compat.provenance import callees, undecorated
+from liger_patch.hf.compat.rebinding import rebind
+from liger_patch.hf.plan import recurrence, single_ops
+from liger_patch.hf.plan.call import KEYWORD
+from liger_patch.hf.read.inputs import is_compact
 from liger_patch.hf.read.norm import eps_of
 from liger_patch.ops.internal import gated_rms_norm
+
+REPLACED = ["causal_conv1d_fn", "torch_chunk_gated_delta_rule"]
+_HELPER = "causal_conv1d_forward"  # through which newer transformers calls the first
 
 
 def gated_norm_members(stock: Any) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        if single_ops.of_gated_norm(self):
+        if single_ops.of_activation(self):
             return stock.forward(self, hidden_states, gate)
         return gated_rms_norm(hidden_states, gate, self.weight, eps_of(self))
 
     return {"forward": forward}
 
 
-def decay_gate_members(stock: Any) -> dict[str, Any]:
+def members(stock: Any, gate: bool = True, rule: bool = False) -> dict[str, Any]:
+    """With `rule` the layer also takes a compact mask, whose ranges start where the documents do."""
+    names: dict[str, Any] = {REPLACED[0]: _convolve, REPLACED[1]: _recur}
+    if helper := callees(stock.forward).get(_HELPER):
+        names[_HELPER] = rebind(undecorated(helper), names)
+    ours, parameters = rebind(stock.forward, names), list(inspect.signature(stock.forward).parameters)[1:]
+
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or "parametrizations" in self._modules:
-            return stock.forward(self, *args, **kwargs)
-        copy = shallow_copy(self, A_log=_Formula(self.A_log), dt_bias=_Formula(self.dt_bias))
-        return stock.forward(copy, *args, **kwargs)
+        arguments = dict(zip(parameters, args, strict=False)) | kwargs
+        arguments.pop(KEYWORD, None)
+        if is_compact(mask := arguments.get("attention_mask")):
+            arguments["attention_mask"], arguments["liger_documents"] = _real_and_documents(mask)
+        function = ours if rule and recurrence.is_ours(self, arguments) else stock.forward
+        if gate and not torch.compiler.is_compiling() and "parametrizations" not in self._modules:
+            self = shallow_copy(self, A_log=_Formula(self.A_log), dt_bias=_Formula(self.dt_bias))
+        return function(self, **arguments)
 
-    return {"forward": forward}
+    return {"forward": forward, "_liger_gate": gate, "_liger_compact": rule}
+
+
+def _real_and_documents(mask: Any) -> tuple[Tensor | None, Tensor | None]:
+    if mask.shape[3] == 0:
+        return None, None
+    (lo, hi), own = mask[:, 0].unbind(2), torch.arange(mask.shape[2], device=mask.device)
+    return (lo <= own) & (own < hi), lo
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, liger_documents: Any = None, **_: Any
+) -> Tensor:
+    """`x` is `[B,channels,S]`, after whatever a cache has put in front."""
+    ids = None if liger_documents is None else F.pad(liger_documents, (x.shape[2] - liger_documents.shape[1], 0))
+    return ops.causal_conv(x.mT, weight, bias, activation=activation and "silu", document_ids=ids).mT
+
+
+def _recur(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    options = {"initial_state": keywords.get("initial_state"), "document_ids": keywords.get("liger_documents")}
+    normalize = keywords.get("use_qk_l2norm_in_kernel", False)
+    out, state = ops.gated_delta_rule(q, k, v, g, beta, normalize=normalize, return_state=True, **options)
+    return out, state if keywords.get("output_final_state") else None
 
 
 class _Formula:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
 from liger_patch.engine.call import LayerCall, run_layer
 from liger_patch.engine.decoding import Decoding, ForeignCache
 from liger_patch.hf.compat.checkpointing import FUNCTION
@@ -13,7 +14,8 @@ from liger_patch.hf.compat.classes import unwrapped
 from liger_patch.hf.families import PRE_NORM, StepNames
 from liger_patch.hf.plan import layer as decide
 from liger_patch.hf.plan.call import KEYWORD, Call
-from liger_patch.hf.read.inputs import cache_of
+from liger_patch.hf.read.attention import mixer_of
+from liger_patch.hf.read.inputs import cache_of, holds_tokens
 
 
 def members(stock: Any, fuses_lora: bool = True, steps: tuple[tuple[Any, ...], ...] = PRE_NORM) -> dict[str, Any]:
@@ -55,23 +57,34 @@ def members(stock: Any, fuses_lora: bool = True, steps: tuple[tuple[Any, ...], .
 
 
 def _run(call: Call, module: Any, x: Tensor, found: LayerCall, cache: Any) -> Tensor:
-    attention = module._modules["self_attn"]
+    mixer = mixer_of(module)
     call.plan.decide("layer", None, module)
-    call.plan.decide("attention", None, attention)
+    if "linear_attn" not in module._modules:
+        call.plan.decide("attention", None, mixer)
     call.plan.adapters[id(module)] = len(found.layer.adapters)
     if call.decoding is not None:
         return call.decoding.run_layer(x, found)
     if cache is not None and not found.outputs:
-        return Decoding().run_layer(x, found, ForeignCache(lambda k, v: cache.update(k, v, attention.layer_idx)))
+        return Decoding().run_layer(x, found, ForeignCache(lambda k, v: cache.update(k, v, mixer.layer_idx)))
     graphs = call.graphs
     if graphs is not None and (graphs.span is not None or (not graphs.too_large and decide.may_replay(x))):
         out, outputs = graphs.run_layer(x, found)
     else:
         out, outputs = run_layer(x, found)
-    if outputs and not cache.get_seq_length(attention.layer_idx):  # a checkpoint's replay finds it filled
-        k, v = (each.view(*x.shape[:2], -1, attention.head_dim).transpose(1, 2) for each in outputs.values())
-        cache.update(k, v, attention.layer_idx)
+    if outputs:
+        _fill(cache, mixer, outputs, x.shape[:2])
     return out
+
+
+def _fill(cache: Any, mixer: Any, outputs: dict[str, Tensor], shape: torch.Size) -> None:
+    """A checkpoint's replay finds the cache filled."""
+    index, (first, second) = mixer.layer_idx, outputs.values()
+    if tuple(outputs) != INPUTS_AND_STATE:
+        if not cache.get_seq_length(index):
+            cache.update(*(each.view(*shape, -1, mixer.head_dim).transpose(1, 2) for each in (first, second)), index)
+    elif not holds_tokens(cache.layers[index]):
+        cache.update_conv_state(first.unflatten(0, shape).mT, index, conv_kernel_size=mixer.conv_kernel_size)
+        cache.update_recurrent_state(second, index)
 
 
 def _just_call(function: Any, *args: Any, **keywords: Any) -> Any:

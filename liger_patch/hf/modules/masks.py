@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from liger_patch.engine.batch import Batch
+from liger_patch.engine.batch import Batch, upload
 from liger_patch.hf.plan import packing
 from liger_patch.hf.read.attention import loaded_with_flash
-from liger_patch.hf.read.inputs import CACHE_NAMES, may_wait_for, restarts
+from liger_patch.hf.read.inputs import CACHE_NAMES, cache_of, is_compact, is_empty, may_wait_for, restarts
 
 BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
@@ -55,6 +55,19 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
         else:
             packing.warn(packing.MASK_OR_CACHE)
     return builder(**arguments | {"config": _NamingOurs(config, positions if packable else None)})
+
+
+def recurrent(builder: Callable[..., Any], **arguments: Any) -> Any:
+    """The mask of the recurrent layers: attention's where a row holds several documents, and otherwise stock's."""
+    if isinstance(batch := arguments.get("attention_mask"), Batch):
+        if batch.token_index is not None or batch.starts is not None:
+            return batch.mask(None)
+        return None if batch.real is None else upload(batch.real, batch.device)
+    real = builder(**arguments)
+    if real is not None or arguments.get("position_ids") is None or not is_empty(cache_of(arguments)):
+        return real
+    mask = build(masking_utils.create_causal_mask, **arguments)
+    return mask if is_compact(mask) and mask.shape[3] else None
 
 
 class _NamingOurs:

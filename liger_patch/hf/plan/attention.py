@@ -27,7 +27,9 @@ def of_modules(decoder: Any) -> Fallback | None:
     """Why the layers cannot be given compact masks."""
     for layer in decoder.layers:
         module: Any = getattr(layer, "self_attn", None)
-        if module is None and (hasattr(layer, "linear_attn") or hasattr(layer, "cross_attn")):
+        if module is None and hasattr(layer, "linear_attn") and decoder._liger_any_shape:
+            module = layer.linear_attn
+        elif module is None and (hasattr(layer, "linear_attn") or hasattr(layer, "cross_attn")):
             continue  # these have masks of their own
         if not getattr(module, "_liger_compact", False) or not reaches_class_forward(module):
             return Fallback("not every layer is patched, and they share one mask", "patch again")

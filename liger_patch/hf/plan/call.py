@@ -5,13 +5,14 @@ transformers hands unknown keywords down, and a checkpoint's replay gets them ag
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.hf.plan.decisions import Fallback, Plan
-from liger_patch.hf.read.inputs import HostInputs
+from liger_patch.hf.read.inputs import HostInputs, is_matrix
 
 KEYWORD = "liger_call"
 
@@ -35,6 +36,18 @@ class Call:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._positions: dict[tuple[int, ...], tuple[Positions, Any]] = {}
+        self._masks: dict[tuple[Any, ...], tuple[Tensor, Any]] = {}
+
+    def recurrent_mask(self, given: Any, x: Tensor) -> Any:
+        """A recurrent layer's mask as a compact one. Where there are no documents it is given stock's, or None."""
+        if not (given is None or (is_matrix(given) and given.shape == x.shape[:2])):
+            return given
+        if (key := (id(given), x.shape[:2], x.device)) not in self._masks:
+            mask = torch.zeros(len(x), 1, x.shape[1], 0 if given is None else 2, dtype=torch.int32, device=x.device)
+            if given is not None:
+                mask[:, 0, :, 1] = torch.arange(1, x.shape[1] + 1, device=x.device) * (given.to(x.device) != 0)
+            self._masks[key] = mask, given
+        return self._masks[key][0]
 
     def positions(self, mask: Tensor, cos: Tensor, sin: Tensor) -> Positions:
         """One object for all the layers that are given the same tensors."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from liger_patch.engine import capture
 from liger_patch.engine.call import LayerCall
@@ -12,15 +12,16 @@ from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_hooked, is_unhooked, reaches_class_forward
 from liger_patch.hf.compat.provenance import is_foreign
-from liger_patch.hf.families import family_of
+from liger_patch.hf.families import decoder_of, family_of, path_to_decoder
 from liger_patch.hf.plan import attention, layer, loss, prefixes
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.plan.padding import PEFT, is_known
 from liger_patch.hf.plan.state import state_of
-from liger_patch.hf.read.attention import follows_length
-from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes
+from liger_patch.hf.read.attention import follows_length, mixer_of
+from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes, is_empty
 
 _INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
+_IDLE = ("mm_token_type_ids",)  # a processor also makes it for plain text
 _OUTPUTS = ("output_attentions", "output_hidden_states")
 OTHER_SEARCH = expected("the call uses beams or assistance")
 # Our loop calls none of these, so it serves only a model that has not changed them.
@@ -29,21 +30,21 @@ _BYPASSED = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_mo
 
 def of_model(model: Any) -> list[LayerCall] | Fallback:
     """The layers that a graph of this model's steps will run. This is asked at every call."""
-    decoder = model.base_model
+    decoder = decoder_of(model)
     if reason := _around_the_layers(model, decoder):
         return logged(reason)
     structure = state_of(decoder).structure(decoder)
     fallback = attention.of_implementation(decoder.config) or structure.attention or structure.causality
-    if fallback := fallback or attention.of_direction(model.config, {}) or loss.of_linear(model.lm_head):
+    if fallback := fallback or attention.of_direction(decoder.config, {}) or loss.of_linear(model.lm_head):
         return logged(fallback.why)
-    like, calls = decoder.norm.weight.new_empty(0, 0, model.config.hidden_size), []
+    like, calls = decoder.norm.weight.new_empty(0, 0, decoder.config.hidden_size), []
     for index, module in enumerate(decoder.layers):
         plain = module in structure.layers and is_unhooked(module) and module._compiled_call_impl is None
         if not plain or sharding.is_managed(module):
             return logged("a layer is hooked, compiled, sharded or not patched")
-        if module.self_attn.layer_idx != index:
+        if mixer_of(module).layer_idx != index:
             return logged("a layer's layer_idx is not its place")
-        found = layer.without_a_call(structure.layers[module], module, like, module.self_attn.training)
+        found = layer.without_a_call(structure.layers[module], module, like, mixer_of(module).training)
         if isinstance(found, Fallback):
             return logged(f"in a layer, {found.why}", found.remedy)
         calls.append(found)
@@ -66,6 +67,9 @@ def _around_the_layers(model: Any, decoder: Any) -> str | None:
         return "the model is hooked, or its attention is not patched"
     if model._compiled_call_impl is not None or decoder._compiled_call_impl is not None:
         return "the model is compiled"
+    between = path_to_decoder(model)[1:-1]
+    if between and not (loss.is_unobstructed([model, *between, decoder]) and all(map(is_unhooked, between))):
+        return "the multimodal model around the decoder is hooked or replaced"
     for name, module in (("the decoder", decoder), *outside_the_layers(decoder)):
         if not (is_unhooked(module) and is_known(module, decoder, ("torch.nn.", "transformers.", *PEFT))):
             return f"{name} is hooked or replaced"
@@ -95,11 +99,12 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     if any(getattr(config, x) or inputs.get(x) for x in _OUTPUTS) or config.prefill_chunk_size or config.is_assistant:
         return logged("the call asks for attentions, hidden states, a chunked prefill or assistance")
     plain = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
-    plain = plain and len(cache.layers) == len(model.base_model.layers) and not cache.get_seq_length()
-    plain = plain and all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in cache.layers)
+    plain = plain and len(cache.layers) == len(decoder_of(model).layers) and is_empty(cache)
+    kinds = DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+    plain = plain and all(type(each) in kinds and not getattr(each, "record_past", False) for each in cache.layers)
     if not (plain and inputs.get("use_cache")):
         return logged("the call chooses its cache", "leave out the cache, cache_implementation and use_cache")
-    known = (*_INPUTS, *CACHE_NAMES, *_OUTPUTS)
+    known = (*_INPUTS, *_IDLE, *CACHE_NAMES, *_OUTPUTS)
     if extra := [name for name, value in inputs.items() if name not in known and value is not None]:
         return logged(f"the call passes {extra[0]}")
     batch, length = tokens.shape[:2]
@@ -112,7 +117,7 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
 def of_graphs(model: Any, device: torch.device) -> Fallback | None:
     if vars(model)["_liger_generates"] != "graphs" or not capture.available(device):
         return expected("cuda_graphs=False, or they cannot be captured here")
-    for module in (*model.lm_head.modules(), *model.base_model.embed_tokens.modules()):
+    for module in (*model.lm_head.modules(), *decoder_of(model).embed_tokens.modules()):
         if "trainable_tokens_delta" in module._modules and not (module.merged or module.disable_adapters):
             return logged("PEFT uploads the indices of trainable tokens at each step", "call merge_adapter() first")
     return None
@@ -120,7 +125,7 @@ def of_graphs(model: Any, device: torch.device) -> Fallback | None:
 
 def are_rows_alike(model: Any) -> bool:
     """Whether rows with the same prompt may share one prefill."""
-    decoder = model.base_model
+    decoder = decoder_of(model)
     around = [each for _, each in outside_the_layers(decoder)] + list(model.lm_head.modules())
     differ = state_of(decoder).structure(decoder).prefixes or prefixes.of_modules(around)
     return decoder._liger_shares_prefixes and not differ
@@ -131,7 +136,7 @@ def of_prompts(model: Any, real: Any, positions: torch.Tensor, most_new: int) ->
     if real is not None and not (real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all()):
         return logged("the prompts are not padded on the left", "set the tokenizer's padding_side to 'left'")
     spans = [(_restart_length(model), positions.shape[1], positions.shape[1])]
-    if has_long_rope(decoder := model.base_model):
+    if has_long_rope(decoder := decoder_of(model)):
         limit = decoder.rotary_emb.config.rope_parameters["original_max_position_embeddings"]
         spans.append((limit, int(positions.max()) + 1, int(positions[:, -1].max()) + 1))
     for limit, prompt, last in spans:

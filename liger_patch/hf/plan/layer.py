@@ -8,20 +8,22 @@ from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
 from liger_patch.engine import capture
+from liger_patch.engine.blocks import Delta
 from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
+from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
 from liger_patch.engine.call import OPS, LayerCall, on_kernels
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.engine.run import Positions, Unsupported
 from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_replica
-from liger_patch.hf.plan import attention
+from liger_patch.hf.plan import attention, recurrence
 from liger_patch.hf.plan.call import Call
 from liger_patch.hf.plan.decisions import TRACED, Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.adapters import SwitchedOff
-from liger_patch.hf.read.attention import dropout_of
-from liger_patch.hf.read.inputs import asks_for, cache_of, is_forward_mode, is_matrix
+from liger_patch.hf.read.attention import dropout_of, mixer_of
+from liger_patch.hf.read.inputs import asks_for, cache_of, is_compact, is_forward_mode, is_matrix
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
 
@@ -36,6 +38,7 @@ class Reading:
     def __init__(self, module: Any) -> None:
         reader = Reader(module._liger_lora)
         self.layer, self.sources, self.fetchers = read_layer.layer(reader, module), reader.sources, reader.fetchers
+        self.is_recurrent = isinstance(self.layer.steps[0].block, Delta)
         self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
         self.passed: list[Any] = []  # what the last checks that passed were about: GRPO goes between four kinds of call
 
@@ -88,8 +91,13 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
         return NO_KERNELS
     if isinstance(reading := call.structure.reading(module), Fallback):
         return reading
-    mixer, mask, cache = module._modules["self_attn"], keywords.get("attention_mask"), cache_of(keywords)
-    if fallback := attention.of_module(mixer, mask, keywords, mixer.training and dropout_of(mixer), call.not_causal):
+    mixer, mask, cache = mixer_of(module), keywords.get("attention_mask"), cache_of(keywords)
+    if reading.is_recurrent:
+        mask = call.recurrent_mask(mask, x)
+        fallback = recurrence.of_layer(mixer, x, cache, call.starts_cache) if is_compact(mask) else _UNUSUAL
+    else:
+        fallback = attention.of_module(mixer, mask, keywords, mixer.training and dropout_of(mixer), call.not_causal)
+    if fallback:
         return fallback
     cos, sin = keywords.get("position_embeddings") or (None, None)
     if not _are_usual(x, mask, cos, sin):
@@ -97,6 +105,7 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
     if cache is not None and (fallback := _of_cache(call, cache, reading)):
         return fallback
     outputs = KEYS_AND_VALUES if cache is not None and torch.is_grad_enabled() else ()
+    outputs = INPUTS_AND_STATE if cache is not None and reading.is_recurrent else outputs
     return reading.bind(x, call.positions(mask, cos, sin), recompute, outputs)  # type: ignore[arg-type]
 
 
@@ -104,9 +113,12 @@ def without_a_call(reading: Reading | Fallback, module: Any, like: Tensor, train
     """As `of_call`, for an ordinary call on hidden states like `like`."""
     if isinstance(reading, Fallback):
         return reading
-    mixer, mask = module._modules["self_attn"], like.new_empty(0, 1, 0, 0, dtype=torch.int32)
-    angles = like.new_empty(0, 0, mixer.head_dim)
-    fallback = attention.of_module(mixer, mask, {}, training and dropout_of(mixer))
+    mixer, mask = mixer_of(module), like.new_empty(0, 1, 0, 0, dtype=torch.int32)
+    angles = like.new_empty(0, 0, getattr(mixer, "head_dim", 0))
+    if reading.is_recurrent:
+        fallback = recurrence.of_layer(mixer, like, None, False)
+    else:
+        fallback = attention.of_module(mixer, mask, {}, training and dropout_of(mixer))
     return fallback or reading.bind(like, Positions(angles, angles, None))
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_patch.hf.plan import recurrence
 from liger_patch.hf.plan.padding import builds_cache
 from liger_patch.hf.read.attention import loaded_with_flash
-from liger_patch.hf.read.inputs import cache_of, is_compact, may_wait_for, restarts
+from liger_patch.hf.read.inputs import cache_of, is_compact, is_matrix, may_wait_for, restarts
 from liger_patch.log import warn_once
 
 MASK_OR_CACHE = "to keep them apart, pass use_cache=False and no attention_mask"
@@ -20,14 +21,15 @@ def warn(remedy: str) -> None:
     )
 
 
-def check(decoder: Any, arguments: dict[str, Any]) -> None:
+def check(decoder: Any, arguments: dict[str, Any], our_masks: bool) -> None:
     """For a call whose positions are not on the host. It waits for the device only if a restart would matter."""
     positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
     if positions is None:
         return
     _check_chunks(decoder, positions, mask)
-    recurrent = any("linear_attn" in layer._modules for layer in decoder.layers)
-    # The recurrence and the convolution each restart only with a library of its own, and an argument of its own.
+    told = our_masks and decoder._liger_any_shape and (mask is None or is_matrix(mask))
+    recurrent = not told and recurrence.mixers(decoder)
+    # Stock's recurrence and convolution each restart only with a library of its own, and an argument of its own.
     restarted = {"fla": "cu_seq_lens_q", "causal_conv1d": "seq_idx"}.items()
     if recurrent and not all(library in sys.modules and arguments.get(name) is not None for library, name in restarted):
         remedy = NO_PACKING

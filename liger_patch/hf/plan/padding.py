@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from liger_patch import registry
 from liger_patch.hf.compat import sharding
-from liger_patch.hf.compat.classes import is_attached, runs_ours
+from liger_patch.hf.compat.classes import is_attached, role_of, runs_ours
 from liger_patch.hf.compat.inspection import has_only_framework_hooks, is_replica
+from liger_patch.hf.plan import recurrence
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
-from liger_patch.hf.read.attention import dropout_of
+from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.inputs import asks_for, cache_of, has_usual_shapes, may_wait_for, tokens_of
 from liger_patch.ops.internal import LARGEST_HEAD, autocast_dtype
 
@@ -43,7 +44,8 @@ def of_modules(decoder: Any, pending: list[tuple[str, Any]]) -> Fallback | None:
             return logged(f"{name} is hooked")
         if not is_known(module, decoder, _TOKEN_WISE) or isinstance(module, _ACROSS_TOKENS):
             return logged(f"{name} is a {type(module).__name__}, which may look across tokens")
-        pending += module._modules.items()
+        # A delta layer only reads its convolution's weight.
+        pending += [pair for pair in module._modules.items() if (role_of(module), pair[0]) != ("delta", "conv1d")]
     return None
 
 
@@ -66,9 +68,8 @@ def of_head(model: Any, decoder: Any, arguments: dict[str, Any]) -> Fallback | N
 def of_model(decoder: Any, structure: Any, needs_padding: bool, training: bool) -> Fallback | None:
     if needs_padding:
         return USED
-    for layer in decoder.layers:
-        if layer.self_attn._liger_sparse or (training and dropout_of(layer.self_attn)):
-            return logged("attention forms its scores, for sparsemax or dropout")
+    if any(each._liger_sparse or (training and dropout_of(each)) for each in attentions_of(decoder)):
+        return logged("attention forms its scores, for sparsemax or dropout")
     return structure.padding
 
 
@@ -136,12 +137,15 @@ def of_gain(decoder: Any, x: Tensor, tokens: int, keys: int) -> Fallback | None:
     on_kernel = registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
     if tokens == 0:
         return expected("the batch has no real token")
-    if registry.wants_references() or (on_kernel and decoder.layers[0].self_attn.head_dim <= LARGEST_HEAD):
+    if not all(recurrence.on_kernels(each, x) for each in recurrence.mixers(decoder)[:1]):
+        return expected("torch's recurrence would cost more on one long row")
+    size = max((each.head_dim for each in attentions_of(decoder)[:1]), default=0)
+    if registry.wants_references() or (on_kernel and size <= LARGEST_HEAD):
         return None
     # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,
     # and a token that is dropped saves at least 8 for each square of the hidden size.
-    (rows, length, hidden), mixer = x.shape, decoder.layers[0].self_attn
-    added = (tokens * keys - rows * length**2) * decoder.config.num_attention_heads * mixer.head_dim
+    rows, length, hidden = x.shape
+    added = (tokens * keys - rows * length**2) * decoder.config.num_attention_heads * size
     return None if added <= (rows * length - tokens) * hidden**2 else expected("torch's attention would cost more")
 
 

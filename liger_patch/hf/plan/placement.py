@@ -23,6 +23,7 @@ _SITES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "layer": (("DecoderLayer",), ()),
     "experts": (("Experts",), (".experts",)),
     "router": (("TopKRouter",), ()),
+    "delta_rule": (("GatedDeltaNet",), ("linear_attn",)),
     "decay_gate": (("GatedDeltaNet",), ("linear_attn",)),
     "gated_norm": (("RMSNormGated",), ()),
 }
@@ -83,8 +84,10 @@ def _search(model: Any, family: Family, part: str) -> Placement:
             placement.add(model, stranger_among(model, classes(family, part)) or (fallback and fallback.why))
         return placement
     if part == "padding_free":
-        refusals = place(model, family, "attention").refusals
-        return Placement([], ["it needs attention"]) if refusals else Placement(decoders(model, family))
+        lacking = [
+            each for each in parts_of(family, ("attention", "delta_rule")) if place(model, family, each).refusals
+        ]
+        return Placement([], [f"it needs {lacking[0]}"]) if lacking else Placement(decoders(model, family))
     expected, found = classes(family, part), decoders(model, family)
     if part == "rope" and (function := family.rotary_function) not in callees(expected[0].forward):
         return Placement([], [f"{expected[0].__name__} does not call {function}"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from liger_patch.hf.plan import padding
+from liger_patch.hf.plan import padding, recurrence
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.read.inputs import asks_for
 
@@ -23,6 +23,8 @@ def of_modules(modules: list[Any]) -> Fallback | None:
 
 
 def of_call(decoder: Any, structure: Any, arguments: dict[str, Any]) -> Fallback | None:
+    if structure.is_recurrent:
+        return recurrence.PREFIXES
     if any(asks_for(decoder.config, arguments, name) for name in ("output_attentions", "output_hidden_states")):
         return expected("the call asks for attention weights or hidden states")
     embedding = decoder.embed_tokens

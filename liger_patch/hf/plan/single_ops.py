@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from liger_patch.hf.read.delta import SILU
 from liger_patch.hf.read.mlp import unknown_activation
 from liger_patch.hf.read.module import is_number
 from liger_patch.hf.read.norm import eps_of
@@ -26,11 +27,13 @@ def is_clamped(experts: Any) -> bool:
     return "limit" in experts.__dict__
 
 
-def of_gated_norm(module: Any) -> str | None:
+def of_activation(module: Any) -> str | None:
+    """For a delta layer's convolution, or its gated norm."""
     name = getattr(module, "activation", "silu")
-    return None if name in ("silu", "swish") else f"there is no kernel for its activation, {name}"
+    return None if name in SILU else f"there is no kernel for its activation, {name}"
 
 
 def of_module(part: str, module: Any) -> str | None:
-    decide = {"rms_norm": of_norm, "mlp": of_mlp, "experts": of_experts, "gated_norm": of_gated_norm}.get(part)
+    deciders = {"rms_norm": of_norm, "mlp": of_mlp, "experts": of_experts}
+    decide = of_activation if part in ("gated_norm", "delta_rule") else deciders.get(part)
     return decide(module) if decide else None

@@ -7,7 +7,7 @@ from liger_patch.hf.compat import sharding
 from liger_patch.hf.compat.classes import role_of, stock_copy
 from liger_patch.hf.compat.guard import ModelGuard
 from liger_patch.hf.compat.inspection import is_unhooked
-from liger_patch.hf.plan import attention, layer, padding, prefixes
+from liger_patch.hf.plan import attention, layer, padding, prefixes, recurrence
 
 
 class Structure:
@@ -16,6 +16,7 @@ class Structure:
         self.attention, self.causality = attention.of_modules(decoder), attention.of_causality(decoder)
         children = [(name, child) for name, child in decoder._modules.items() if name != "embed_tokens"]
         self.padding = padding.of_modules(decoder, children)
+        self.is_recurrent = bool(recurrence.mixers(decoder))
         self.prefixes = prefixes.of_modules(self.guard.modules)
         self.layers = {each: layer.read(each) for each in self.guard.modules if role_of(each) == "layer"}
         self.has_bare_layers = self.padding is None and all(

@@ -9,7 +9,7 @@ from liger_patch.hf.read.module import Reader, is_number
 from liger_patch.hf.read.norm import norm
 
 
-def attention(reader: Reader, name: str, module: Any, norms_span_heads: bool = False) -> Attention:
+def attention(reader: Reader, name: str, module: Any, norms_span_heads: bool = False, gated: bool = False) -> Attention:
     children = module._modules
     scale, softcap = module.scaling, module.attn_logit_softcapping if module._liger_caps else None
     if not are_plain(scale, softcap):
@@ -25,7 +25,18 @@ def attention(reader: Reader, name: str, module: Any, norms_span_heads: bool = F
         tuple(norm(reader, f"{name}.{each}", children.get(each)) for each in norms),
         norms_span_heads and bool(norms),
         rotates=bool(vars(module).get("use_rope", True)),  # every fourth of SmolLM3's does not
+        gated=gated,
     )
+
+
+def mixer_of(layer: Any) -> Any:
+    """A layer's attention, or what a hybrid has in its place."""
+    children = layer._modules
+    return children["linear_attn" if "linear_attn" in children else "self_attn"]
+
+
+def attentions_of(decoder: Any) -> list[Any]:
+    return [layer.self_attn for layer in decoder.layers if not hasattr(layer, "linear_attn")]
 
 
 def are_plain(scale: Any, softcap: Any) -> bool:

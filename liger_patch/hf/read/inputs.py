@@ -81,14 +81,14 @@ def cache_of(arguments: dict[str, Any]) -> Any:
 
 def is_empty(cache: Any) -> bool:
     """Whether a call on this cache attends to its own tokens alone. None stands for the one that the decoder makes."""
-    return cache is None or (type(cache) is DynamicCache and not any(map(_holds_tokens, cache.layers)))
+    return cache is None or (type(cache) is DynamicCache and not any(map(holds_tokens, cache.layers)))
 
 
-def _holds_tokens(layer: Any) -> bool:
+def holds_tokens(layer: Any) -> bool:
     """A layer of a cache has keys, a recurrent state, or nothing if it shares another layer's."""
     if any(getattr(layer, "has_previous_state", {}).values()):
         return True
-    return getattr(layer, "keys", None) is not None and bool(layer.get_seq_length())
+    return hasattr(layer, "keys") and hasattr(layer, "get_seq_length") and bool(layer.get_seq_length())
 
 
 def asks_for(config: Any, arguments: dict[str, Any], output: str) -> bool:

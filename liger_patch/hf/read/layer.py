@@ -9,6 +9,7 @@ from liger_patch.engine.layer import Layer, Step
 from liger_patch.engine.run import Unsupported
 from liger_patch.hf.families import StepNames
 from liger_patch.hf.read.attention import attention
+from liger_patch.hf.read.delta import delta
 from liger_patch.hf.read.mlp import mlp
 from liger_patch.hf.read.module import Reader, dropout_share, number, require_plain
 from liger_patch.hf.read.norm import norm
@@ -16,12 +17,15 @@ from liger_patch.hf.read.norm import norm
 READERS: dict[str, Callable[[Reader, str, Any], Block]] = {
     "self_attn": attention,
     "attention with norms across heads": functools.partial(attention, norms_span_heads=True),
+    "gated attention": functools.partial(attention, gated=True),
+    "linear_attn": delta,
     "mlp": mlp,
 }
 
 
 def layer(reader: Reader, module: Any) -> Layer:
-    return Layer(tuple(_step(reader, module, names) for names in module._liger_steps))
+    steps = [names for names in module._liger_steps if not names.optional or names.block in module._modules]
+    return Layer(tuple(_step(reader, module, names) for names in steps))
 
 
 def _step(reader: Reader, module: Any, names: StepNames) -> Step:
