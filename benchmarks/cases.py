@@ -173,6 +173,24 @@ def decode(batch: int, keys: int, variants: bool = False) -> Case:
     return Case((q, k, v), arms, (2 * k.nbytes,))
 
 
+def causal_conv() -> Case:
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        return F.silu(F.conv1d(x.mT, weight[:, None], padding=3, groups=len(weight))[..., :-3]).mT
+
+    x = randn(1, 8192, 8192)
+    return Case((x, randn(8192, 4)), {"ours": ops.causal_conv, "torch": plain}, (2 * x.nbytes, 3 * x.nbytes))
+
+
+def gated_delta_rule(rows: int) -> Case:
+    """With Qwen3.5-4B's heads."""
+    length, fla = 8192 // rows, peer("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
+    q, k = (F.normalize(randn(rows, length, 16, 128, grad=False), dim=-1).requires_grad_() for _ in range(2))
+    g, beta = (randn(rows, length, 32, grad=False).sigmoid() for _ in range(2))
+    inputs = q, k, (v := randn(rows, length, 32, 128)), (-0.1 * g.float()).requires_grad_(), beta.requires_grad_()
+    arms: dict[str, Arm] = {"ours": ops.gated_delta_rule, "fla": lambda *given: fla(*given)[0]}
+    return Case(inputs, arms, (2 * q.nbytes + 2 * v.nbytes, 4 * q.nbytes + 3 * v.nbytes))
+
+
 def cross_entropy() -> Case:
     logits, labels = randn(4096, 128256), torch.randint(128256, (4096,), device="cuda")
     arms: dict[str, Arm] = {"ours": ops.cross_entropy, "torch": lambda x, y: F.cross_entropy(x.float(), y)}
@@ -212,6 +230,8 @@ CASES: dict[str, Callable[[], Case]] = {
         for variants in (False, True)
         for b, n in ((1, 4096), (1, 65536), (32, 4096))
     },
+    "causal_conv 8192x8192": causal_conv,
+    **{f"gated_delta_rule {rows}x{8192 // rows}, 16/32 of 128": P(gated_delta_rule, rows) for rows in (1, 8)},
     "cross_entropy 4096x128256": cross_entropy,
     **{
         f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))

@@ -55,10 +55,13 @@ def measure(workload: Workload, arm: str) -> dict[str, Any]:
 
 
 def bytes_per_step(model: Any, workload: Workload) -> float:
-    """What the average step must read: every weight but an untied embedding, and the keys and values that it sees."""
+    """What the average step must read: every weight but an untied embedding, and the keys and values that it sees.
+
+    A recurrent state is not counted.
+    """
     config, length = model.config, workload["prompt"] + workload["new_tokens"] / 2
     weights = sum(each.nbytes for each in model.parameters())
     weights -= 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
     kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
-    seen = sum(min(length, config.sliding_window) if "sliding" in kind else length for kind in kinds)
+    seen = sum(min(length, config.sliding_window) if "sliding" in kind else length * ("full" in kind) for kind in kinds)
     return weights + workload["batch"] * seen * 2 * config.num_key_value_heads * config.head_dim * model.dtype.itemsize

@@ -25,6 +25,7 @@ WARM_UP, STEPS = 3, 7  # and one more under the profiler
 SHRINKING = 3  # tokens a step, so that no shape repeats
 ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chosen": 1, "rejected": 0.75}, "grpo": {}}
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LINEARS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # of a delta layer
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests run tiny jobs on a CPU
 
 

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from convergence.table import Scale
 
@@ -46,3 +47,15 @@ def _batch(tokens: Tensor, layout: str, rows: int, scale: Scale, generator: torc
         text = tokens[starts.gather(1, document) + position]
         batch = {"input_ids": text, "labels": text.masked_fill(position == 0, -100), "position_ids": position}
     return {name: values.to(scale.device) for name, values in batch.items()}
+
+
+def unpacked(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A packed batch with a padded row for each document, in which stock's recurrent layers keep them apart."""
+    positions = batch["position_ids"]
+    lengths = (positions.flatten() == 0).cumsum(0).bincount()[1:].tolist()
+
+    def spread(name: str, x: Tensor) -> Tensor:
+        return pad_sequence(list(x.flatten().split(lengths)), True, -100 if name == "labels" else 0)
+
+    given = batch | {"attention_mask": torch.ones_like(positions)}
+    return {name: spread(name, x) if x.shape == positions.shape else x for name, x in given.items()}

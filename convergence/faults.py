@@ -27,6 +27,11 @@ def _one_key_more(arguments: dict[str, Any], scale: Scale) -> dict[str, Any]:
     return {"ranges": torch.stack([(lo - (hi - lo == scale.window).int()).clamp(min=0), hi], 2)}
 
 
+def _gates_swapped(arguments: dict[str, Any], _: Scale) -> dict[str, Any]:
+    given = arguments["given"]
+    return {"given": given._replace(g=given.beta, beta=given.g)}
+
+
 def _wrong_sign(row: Row) -> Fault:
     return Fault(row, ("kernels.head_rope.backward",), lambda given, _: {"sin": -given["sin"]})
 
@@ -49,6 +54,9 @@ FAULTS = {
         Row("llama", "paired", "dpo"),
         ("kernels.gather.rows_into",),
         lambda given, _: {} if given["starts"] is None else {"index": given["index"].roll(1)},
+    ),
+    "decay and beta swapped": Fault(
+        Row("qwen3_5", "packed", "full"), ("kernels.delta.forward_into", "kernels.delta.backward_into"), _gates_swapped
     ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),

@@ -12,7 +12,8 @@ LAYOUTS = ("dense", "padded", "packed")
 # These train on every layout and by every method, with their real head sizes. The rest train on padded batches.
 DENSE = {"llama": 64, "qwen2": 128, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
 FAMILIES = tuple(dict.fromkeys((*DENSE, *families.FAMILIES)))
-DEFAULT = (*DENSE, "qwen3_moe")
+HYBRID = "qwen3_5"  # which also trains on packed batches
+DEFAULT = (*DENSE, "qwen3_moe", HYBRID)
 EXPERTS = 8
 RANK, ALPHA = 8, 16  # unequal, so that a scale left out shows
 
@@ -45,7 +46,8 @@ class Row(NamedTuple):
 
     @property
     def control_only(self) -> bool:
-        return self.layout not in (METHODS[self.method].layouts if self.family in DENSE else ("padded",))
+        others = ("padded", "packed") if self.family == HYBRID else ("padded",)
+        return self.layout not in (METHODS[self.method].layouts if self.family in DENSE else others)
 
 
 def rows(families: Iterable[str]) -> list[Row]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from convergence import data, models
 from convergence.routing import Routing
-from convergence.table import ALPHA, METHODS, RANK, Method, Row, Scale, calming_for, config_for
+from convergence.table import ALPHA, HYBRID, METHODS, RANK, Method, Row, Scale, calming_for, config_for
 from liger_patch import patch, report
 from liger_patch.engine.call import LayerCall
 from liger_patch.hf.families import FAMILIES
@@ -57,6 +57,8 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
 
     (steps, held_out), generator = _batches(row.layout, scale), torch.Generator().manual_seed(0)
     *steps, held_out = (models.with_images(model.config, x, generator, DTYPES[precision]) for x in (*steps, held_out))
+    if (row.family, row.layout, patched) == (HYBRID, "packed", False):
+        *steps, held_out = map(data.unpacked, (*steps, held_out))
     layers = sum(hasattr(module, "_liger_lora") for module in model.modules())
     before, _ = _evaluate(model, held_out, routing)
     losses, norms, first, fallbacks = [], [], None, []
@@ -99,6 +101,8 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name or name.endswith(("attn_gate", "mlp_gate")):
             torch.nn.init.normal_(parameter, std=0.3)  # these start at zero, which would shut the images out
+        if name.endswith("A_log"):  # as drawn, most states would be gone after one token
+            torch.nn.init.uniform_(parameter, -4, 0)
     calming_for(family, scale).initialise(model)
     if method.reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": method.reentrant})
@@ -155,7 +159,8 @@ def _fused_passes() -> Iterator[list[tuple[bool, bool]]]:
 
 def _fallbacks(model: Any, row: Row, layers: int, fused: list[tuple[bool, bool]]) -> list[str]:
     """From what the model reports, and from what its first step did, as a call can still refuse what was patched."""
-    method, main = METHODS[row.method], "attention" if isinstance(FAMILIES[row.family].steps, str) else "layer"
+    method, steps = METHODS[row.method], FAMILIES[row.family].of(model.config).steps
+    main = "attention" if isinstance(steps, str) else "layer"
     entries = [report(model)[part] for part in (main, "loss", *["lora"] * method.lora)]
     entries += [report(model)["shared_prefix"]] if method.preference else []
     found = [f"{e.part} is not fused: {'; '.join(e.notes)}" for e in entries if e.implementation != "triton"]

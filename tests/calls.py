@@ -22,7 +22,7 @@ def _frozen(dtype, *shapes):
 def _delta(n, dtype):
     q, k = (randn(2, n, 1, 128, dtype=dtype, scale=128**-0.5) for _ in range(2))
     g, beta = (randn(2, n, 2, grad=False).sigmoid() for _ in range(2))
-    return q, k, randn(2, n, 2, 128, dtype=dtype), (-g).requires_grad_(), beta.to(dtype).requires_grad_()
+    return q, k, randn(2, n, 2, 128, dtype=dtype), (-g).to(dtype).requires_grad_(), beta.to(dtype).requires_grad_()
 
 
 # op -> (length, dtype) -> its positional arguments

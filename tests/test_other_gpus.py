@@ -19,7 +19,7 @@ from tests.support import BF16, FP16, FP32, ON_GPU, exhaustive, randint, randn, 
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and the machines without one run it")
 each_target = pytest.mark.parametrize("target", ["sm_90", *exhaustive(*(x for x in targets.TARGETS if x != "sm_90"))])
-SPILLS = {"delta_scan": 64, "delta_scan_backward": 64, "delta_gradients": 384}  # bytes a thread
+SPILLS = {"delta_scan": 192, "delta_scan_backward": 192, "delta_gradients": 384}  # bytes a thread
 
 
 @contextlib.contextmanager

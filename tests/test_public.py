@@ -70,6 +70,10 @@ OPS = {
         "splits=None)"
     ),
     "explain": "(op, device, dtype, traits=())",
+    "causal_conv": "(x, weight, bias=None, *, activation='silu', document_ids=None, initial_state=None)",
+    "gated_delta_rule": (
+        "(q, k, v, g, beta, *, scale=None, normalize=False, document_ids=None, initial_state=None, return_state=False)"
+    ),
     "geglu": "(gate, up, *, approximate='tanh')",
     "implementations": "(op=None)",
     "linear_cross_entropy": (

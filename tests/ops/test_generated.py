@@ -446,3 +446,47 @@ def test_mla_rope_fp8(case):
 
     ours, inputs = partial(ops.mla_rope_fp8, **options, **scales), (*parts, *drawn_table(case, tokens, rotary))
     case.check(ours, plain, *inputs, kernels=("mla_rope_quantise",), written=("out",))
+
+
+def drawn_documents(case, batch, length):
+    """Their ids, and where each token's starts."""
+    if not case.flag("documents"):
+        return None, None
+    firsts = case.randn(batch, length) > case.any("how rare a start is", (1.5, 0, -9))
+    return case.placed("ids", firsts.cumsum(1), WRITABLE), (firsts * torch.arange(length)).cummax(1).values
+
+
+@generated
+def test_causal_conv(case):
+    (batch, length), dtype = (case.any("rows", (2, 1)), case.any("tokens", LENGTHS)), case.form("dtype", DTYPES)
+    channels, taps = case.form("channels", (37, 1, 144)), case.form("taps", (4, 1, 3, 8))
+    x = case.tensor("x", (batch, length, channels), dtype, grad=True)
+    weight = case.tensor("weight", (channels, taps), companion(case, "weight", dtype), MILD, trains(case, "weight"))
+    bias = case.tensor("bias", (channels,), weight.dtype, grad=True) if case.flag("bias") else None
+    (ids, starts), activation = drawn_documents(case, batch, length), case.form("activation", ("silu", None))
+    ours = partial(ops.causal_conv, activation=activation, document_ids=ids)
+    plain = partial(reference.causal_conv, starts=starts, activation=activation)
+    case.check(ours, plain, x, weight, bias, kernels=("causal_conv", "causal_conv_spread"))
+
+
+@generated
+def test_gated_delta_rule(case):
+    """In fp32. With 16 bits the kernels round the state for each product, which `test_recurrent.py` bounds."""
+    batch, length = case.any("rows", (2, 1)), case.any("tokens", LENGTHS)
+    (key_heads, heads), (keys, values) = case.form("heads", ((1, 2), (2, 2))), case.form("sizes", ((16, 16), (5, 40)))
+    q, k = (F.normalize(case.randn(batch, length, key_heads, keys), dim=-1) for _ in range(2))
+    g, beta = (case.randn(batch, length, heads).sigmoid() for _ in range(2))
+    given = {"q": q, "k": k, "v": case.randn(batch, length, heads, values), "g": -g * case.any("decay", (1, 0, 9))}
+    inputs = [case.placed(name, x).requires_grad_() for name, x in (given | {"beta": beta}).items()]
+    state = case.tensor("state", (batch, heads, keys, values), FP32, MILD, True) if case.flag("state") else None
+    ids, starts = drawn_documents(case, batch, length)
+
+    def ours(q, k, v, g, beta, state):
+        return ops.gated_delta_rule(
+            q, k, v, g, beta, scale=0.5, document_ids=ids, initial_state=state, return_state=True
+        )
+
+    def plain(q, k, v, g, beta, state):
+        return reference.gated_delta_rule(q, k, v, g, beta, starts, state, 0.5)
+
+    case.check(ours, plain, *inputs, state, kernels=("delta_scan", "delta_gradients"))

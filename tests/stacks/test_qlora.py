@@ -10,6 +10,7 @@ from liger_patch.engine.run import Run
 from liger_patch.hf.read import four_bit
 from liger_patch.hf.read.module import Reader
 from liger_patch.testing.accuracy import assert_accurate
+from tests.hf import test_hybrids
 from tests.hf.models import assert_as_accurate_as_stock, assert_as_stock, padded, results, tiny, with_lora
 from tests.hf.test_generation import DETAILED, assert_generates_as_stock, generate
 from tests.support import BF16, DEVICE, FP32, each_dtype
@@ -23,7 +24,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: False)
 
     def load(family="llama", dtype=FP32, kind="nf4", nested=True, compute=None):
-        tiny(family).save_pretrained(tmp_path)
+        (test_hybrids.tiny() if family == "qwen3_5" else tiny(family)).save_pretrained(tmp_path)
         options = {"quant_type": kind, "use_double_quant": nested, "compute_dtype": compute or dtype}
         config = BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{name}": x for name, x in options.items()})
         placing = {"device_map": {"": DEVICE}, "dtype": dtype, "attn_implementation": "eager"}
@@ -73,6 +74,16 @@ def test_bf16(prepared, autocast, load, fused):
     ours = run(patch(load(dtype=BF16), strict=True), autocast)
     assert fused == [28, 28]
     assert_as_accurate_as_stock(ours, run(load(dtype=BF16), autocast), run(exact, False))
+
+
+def test_a_hybrid_trains_and_generates(load, replays):
+    stock, model = (with_lora(load("qwen3_5")).train() for _ in range(2))
+    patch(model, strict=True).gradient_checkpointing_enable()
+    for _ in range(2):
+        assert_as_stock(stock, padded(), model, tolerance=test_hybrids.TOLERANCE)
+    assert report(model)["lora"].modules == 15
+    assert_generates_as_stock(stock.eval(), model.eval(), max_new_tokens=2)
+    assert replays == ["forward", "backward", "step"]
 
 
 def test_dora(load, fused):

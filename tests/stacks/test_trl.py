@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 from liger_patch import patch, report, unpatch
 from liger_patch.hf.generate import token_loop
 from liger_patch.hf.read import layer as read_layer
+from tests.hf import test_hybrids
 from tests.hf.models import VOCABULARY, with_lora
 from tests.stacks.common import assert_same_run, settings, small, trained, watch
 
@@ -80,6 +81,19 @@ def test_sft(changes, options, tokens, tmp_path):
     assert set(seen.layers) == {tokens}
     assert not report(trainer.model)["loss"].modules and report(trainer.model).computed_tokens == tokens
     assert report(trainer.model)["layer"].modules and report(trainer.model)["generate"].modules
+
+
+@pytest.mark.parametrize("kind", ["text", "multimodal"])
+def test_sft_on_a_hybrid(kind, tmp_path):
+    def make_trainer(model, _):
+        config = configured(trl.SFTConfig, tmp_path, learning_rate=0.01)
+        return trl.SFTTrainer(model, config, train_dataset=table(text=(9, 3)), processing_class=tokenizer())
+
+    def adapted(_):
+        return with_lora(test_hybrids.tiny(kind), target_modules=".*layers.*proj(_qkv|_z|_b|_a)?")
+
+    trainer, seen = compare(make_trainer, adapted)
+    assert seen.layers == [14, 14] and "delta_gradients" in seen.kernels and report(trainer.model)["lora"].modules == 15
 
 
 def test_patching_and_unpatching_after_the_trainer_is_built(tmp_path):
