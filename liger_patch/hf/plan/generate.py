@@ -105,7 +105,8 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     if not (plain and inputs.get("use_cache")):
         return logged("the call chooses its cache", "leave out the cache, cache_implementation and use_cache")
     known = (*_INPUTS, *_IDLE, *CACHE_NAMES, *_OUTPUTS)
-    if extra := [name for name, value in inputs.items() if name not in known and value is not None]:
+    given = [name for name, value in inputs.items() if not (value is None or (isinstance(value, dict) and not value))]
+    if extra := [name for name in given if name not in known]:
         return logged(f"the call passes {extra[0]}")
     batch, length = tokens.shape[:2]
     usual = has_usual_shapes(inputs, batch, length)
