@@ -15,7 +15,7 @@ from liger_patch.hf.install import verification
 from tests.hf import test_families
 from tests.hf.models import assert_as_accurate_as_stock, assert_same, batch, gradients, padded, results, with_lora
 from tests.hf.test_generation import DETAILED, assert_generates_as_stock, generate, prompts
-from tests.support import BF16, DEVICE, exhaustive, tensor
+from tests.support import BF16, DEVICE, ON_GPU, exhaustive, tensor
 
 TOLERANCE = test_families.tolerance_for("qwen3_5")
 DENSE = ("text", "multimodal", "next")
@@ -174,6 +174,23 @@ def test_an_option_switches_its_part_off(option, launched):
     assert ("gated_norm" in launched) == (option != "rms_norm") and report(model)["layer"].modules < 2
 
 
+@pytest.mark.parametrize("changes", [{"linear_value_head_dim": 160}, {"hidden_act": "gelu"}], ids=["heads", "gelu"])
+def test_a_config_beyond_the_kernels_is_no_error_under_strict(changes, backend):
+    backend("auto" if ON_GPU else "interpret")
+    stock = tiny(**changes)
+    assert_same(results(model := patch(copy.deepcopy(stock), strict=True), packed()), alone(stock, packed()), TOLERANCE)
+    assert report(model)["layer"].modules == 1
+
+
+def test_documents_by_keyword_go_to_the_library_that_reads_them(monkeypatch, launched):
+    model, inputs = patch(tiny(), strict=True), batch() | {"seq_idx": torch.ones_like(batch()["input_ids"])}
+    monkeypatch.setitem(sys.modules, "causal_conv1d", sys)
+    model(**inputs)
+    assert "causal_conv" not in launched and "another library" in report(model)["delta_rule"].notes[0]
+    model(**inputs | packed())
+    assert "causal_conv" in launched and report(model)["layer"].modules == 2
+
+
 def test_a_pinned_recurrence_is_used(launched):
     stock = tiny()
     ops.pin("gated_delta_rule", "torch")
@@ -225,10 +242,10 @@ def test_rollouts_share_a_prefill_retire_rows_and_outgrow_the_cache(replays, mon
     monkeypatch.setattr(decode_runner, "FIRST_NEW_TOKENS", 3)
     monkeypatch.setattr(decode_runner, "_capacity", lambda tokens: tokens)
     stock = with_lora(tiny()).eval()
-    options = {"do_sample": True, "num_return_sequences": 3, "eos_token_id": [*range(4, 20)], "max_new_tokens": 9}
+    options = {"do_sample": True, "num_return_sequences": 4, "eos_token_id": [*range(4, 20)], "max_new_tokens": 9}
     ours = generate(model := patch(copy.deepcopy(stock)), prompts((8, 1)), **options)
     assert torch.equal(ours, generate(stock, prompts((8, 1)), **options)) and replays
-    assert report(model).computed_tokens < 2 * 8 + 6 * len(replays)
+    assert report(model).computed_tokens < 2 * 8 + 8 * len(replays)
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}])

@@ -12,7 +12,7 @@ from liger_patch.hf.compat import liger_kernel
 from liger_patch.hf.compat.classes import is_attached, runs_ours
 from liger_patch.hf.families import Family, decoder_of, find_models
 from liger_patch.hf.options import PARTS, Options
-from liger_patch.hf.plan import forecast, generate, loss, single_ops
+from liger_patch.hf.plan import forecast, generate, loss, recurrence, single_ops
 from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
@@ -149,6 +149,8 @@ class _Describer:
 
     def _fallbacks(self, part: str, modules: int) -> list[Fallback]:
         """One for each of the part's modules that does not run it."""
+        if part == "delta_rule":  # plain torch shows in the entry's implementation
+            return [x for x in self.call.decisions.get(part, {}).values() if x and x is not recurrence.NOT_ON_TRITON]
         if part not in _UNDECIDED or (part == "attention" and self.options.attention_normalizer != "softmax"):
             return []
         now = list(filter(None, self.now.decisions.get(part, {}).values()))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from liger_patch import ops
 from liger_patch.hf.compat.classes import shallow_copy
@@ -14,6 +15,7 @@ from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.plan import recurrence, single_ops
 from liger_patch.hf.plan.call import KEYWORD
+from liger_patch.hf.read.delta import SILU
 from liger_patch.hf.read.inputs import is_compact
 from liger_patch.hf.read.norm import eps_of
 from liger_patch.ops.internal import gated_rms_norm
@@ -24,7 +26,7 @@ _HELPER = "causal_conv1d_forward"  # through which newer transformers calls the 
 
 def gated_norm_members(stock: Any) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        if single_ops.of_activation(self):
+        if single_ops.of_gated_norm(self):
             return stock.forward(self, hidden_states, gate)
         return gated_rms_norm(hidden_states, gate, self.weight, eps_of(self))
 
@@ -41,10 +43,13 @@ def members(stock: Any, gate: bool = True, rule: bool = False) -> dict[str, Any]
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(parameters, args, strict=False)) | kwargs
-        arguments.pop(KEYWORD, None)
+        call = arguments.pop(KEYWORD, None)
         if is_compact(mask := arguments.get("attention_mask")):
             arguments["attention_mask"], arguments["liger_documents"] = _real_and_documents(mask)
-        function = ours if rule and recurrence.is_ours(self, arguments) else stock.forward
+        fallback = recurrence.of_module(self, arguments)
+        if rule and call is not None and not torch.compiler.is_compiling():
+            call.plan.decide("delta_rule", fallback, self)
+        function = ours if rule and fallback is None else stock.forward
         if gate and not torch.compiler.is_compiling() and "parametrizations" not in self._modules:
             self = shallow_copy(self, A_log=_Formula(self.A_log), dt_bias=_Formula(self.dt_bias))
         return function(self, **arguments)
@@ -64,7 +69,8 @@ def _convolve(
 ) -> Tensor:
     """`x` is `[B,channels,S]`, after whatever a cache has put in front."""
     ids = None if liger_documents is None else F.pad(liger_documents, (x.shape[2] - liger_documents.shape[1], 0))
-    return ops.causal_conv(x.mT, weight, bias, activation=activation and "silu", document_ids=ids).mT
+    y = ops.causal_conv(x.mT, weight, bias, activation="silu" if activation in SILU else None, document_ids=ids).mT
+    return y if activation in (None, *SILU) else ACT2FN[activation](y)
 
 
 def _recur(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:

@@ -36,6 +36,7 @@ TRACED = expected("torch.jit.trace records only torch's own ops")
 CONSEQUENCES = {
     "attention": "attention takes a slower path",
     "layer": "a layer runs op by op",
+    "delta_rule": "a delta layer runs on transformers' own functions",
     "graphs": "the layers run without CUDA graphs",
     "padding_free": "padding is kept",
     "shared_prefix": "a prefix that rows share is computed for each of them",

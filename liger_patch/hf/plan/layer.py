@@ -94,7 +94,7 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
     mixer, mask, cache = mixer_of(module), keywords.get("attention_mask"), cache_of(keywords)
     if reading.is_recurrent:
         mask = call.recurrent_mask(mask, x)
-        fallback = recurrence.of_layer(mixer, x, cache, call.starts_cache) if is_compact(mask) else _UNUSUAL
+        fallback = recurrence.of_layer(mixer, x, keywords, call.starts_cache) if is_compact(mask) else _UNUSUAL
     else:
         fallback = attention.of_module(mixer, mask, keywords, mixer.training and dropout_of(mixer), call.not_causal)
     if fallback:
@@ -116,7 +116,7 @@ def without_a_call(reading: Reading | Fallback, module: Any, like: Tensor, train
     mixer, mask = mixer_of(module), like.new_empty(0, 1, 0, 0, dtype=torch.int32)
     angles = like.new_empty(0, 0, getattr(mixer, "head_dim", 0))
     if reading.is_recurrent:
-        fallback = recurrence.of_layer(mixer, like, None, False)
+        fallback = recurrence.of_layer(mixer, like, {}, False)
     else:
         fallback = attention.of_module(mixer, mask, {}, training and dropout_of(mixer))
     return fallback or reading.bind(like, Positions(angles, angles, None))

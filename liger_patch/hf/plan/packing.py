@@ -29,8 +29,7 @@ def check(decoder: Any, arguments: dict[str, Any], our_masks: bool) -> None:
     _check_chunks(decoder, positions, mask)
     told = our_masks and decoder._liger_any_shape and (mask is None or is_matrix(mask))
     recurrent = not told and recurrence.mixers(decoder)
-    # Stock's recurrence and convolution each restart only with a library of its own, and an argument of its own.
-    restarted = {"fla": "cu_seq_lens_q", "causal_conv1d": "seq_idx"}.items()
+    restarted = recurrence.RESTARTS.items()
     if recurrent and not all(library in sys.modules and arguments.get(name) is not None for library, name in restarted):
         remedy = NO_PACKING
     elif loaded_with_flash(decoder.config):

@@ -27,13 +27,11 @@ def is_clamped(experts: Any) -> bool:
     return "limit" in experts.__dict__
 
 
-def of_activation(module: Any) -> str | None:
-    """For a delta layer's convolution, or its gated norm."""
+def of_gated_norm(module: Any) -> str | None:
     name = getattr(module, "activation", "silu")
     return None if name in SILU else f"there is no kernel for its activation, {name}"
 
 
 def of_module(part: str, module: Any) -> str | None:
-    deciders = {"rms_norm": of_norm, "mlp": of_mlp, "experts": of_experts}
-    decide = of_activation if part in ("gated_norm", "delta_rule") else deciders.get(part)
+    decide = {"rms_norm": of_norm, "mlp": of_mlp, "experts": of_experts, "gated_norm": of_gated_norm}.get(part)
     return decide(module) if decide else None

@@ -17,7 +17,7 @@ _verdicts: dict[Any, str | None] = {}
 
 
 class SwitchedOff(Unsupported):
-    """An option rules it out."""
+    """An option or the config rules it out, which is no cause for a warning."""
 
 
 def is_lora(module: nn.Module) -> bool:

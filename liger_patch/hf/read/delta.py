@@ -10,6 +10,7 @@ from liger_patch.hf.read.adapters import SwitchedOff
 from liger_patch.hf.read.linear import group
 from liger_patch.hf.read.module import Reader, number, require_plain, saved_copy
 from liger_patch.hf.read.norm import eps_of
+from liger_patch.ops.internal import LARGEST_DELTA_HEAD, MOST_TAPS
 
 _APART, _JOINED = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("in_proj_qkvz", "in_proj_ba")
 SILU = ("silu", "swish")
@@ -22,7 +23,9 @@ def delta(reader: Reader, name: str, module: Any) -> Delta:
     require_plain(f"{name}.conv1d", conv, nn.Conv1d)
     require_plain(f"{name}.norm", norm)
     if module.activation not in SILU or getattr(norm, "activation", "silu") not in SILU:
-        raise Unsupported(f"there is no kernel for the activation of {name}")
+        raise SwitchedOff(f"there is no kernel for the activation of {name}")
+    if max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD or module.conv_kernel_size > MOST_TAPS:
+        raise SwitchedOff(f"the heads or the convolution of {name} are too large for the kernels")
     inputs = group(reader, name, module, *(_JOINED if _JOINED[0] in module._modules else _APART))
     # Padding is cleared after these, where transformers clears their input.
     if reader.bias(f"{name}.conv1d", conv) or any(each.endswith(".bias") for each in inputs.names):
