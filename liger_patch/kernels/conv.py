@@ -15,97 +15,99 @@ from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.documents import start_of, starts_of
 from liger_patch.kernels.glu import activate
 from liger_patch.kernels.indices import tiles_over
-from liger_patch.kernels.launcher import cdiv, launch, opaque, power_of_two
-from liger_patch.kernels.tiles import conv_tile
+from liger_patch.kernels.launcher import cdiv, launch, opaque
+from liger_patch.kernels.tiles import row_tile
 
 EPS = tl.constexpr(1e-6)  # under the root of a head's norm
 Heads = tuple[int, int]  # how many heads at the front are scaled to unit length, and their size
-_UNSPECIALISED = {"do_not_specialize": ["count", "length", "rows_apart", "tokens_apart"],
+_UNSPECIALISED = {"do_not_specialize": ["length", "rows_apart", "tokens_apart"],
                   "do_not_specialize_on_alignment": ["starts"]}
 
 
 @triton.jit
-def _columns(
-    weight: tl.tensor, WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
-    PADDED: tl.constexpr, BLOCK: tl.constexpr,
+def _place(
+    length: tl.tensor, WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """A program has one normalised head, or a block of the other columns, and walks down the tokens with others."""
+    """A program has some tokens of one row, and one normalised head or a block of the other columns."""
     BLOCKS: tl.constexpr = HEADS + (WIDTH - HEADS * SIZE + BLOCK - 1) // BLOCK
-    block, lanes = tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK)
-    normed = block < HEADS
+    block, tile, lanes = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS, tl.arange(0, BLOCK)
     columns = tl.minimum(block, HEADS) * SIZE + tl.maximum(block - HEADS, 0) * BLOCK + lanes
     inside = (columns < WIDTH) & (lanes < SIZE + (block >= HEADS).to(tl.int32) * BLOCK)
-    back = tl.arange(0, PADDED)[:, None, None]  # how many tokens a tap looks back
-    weights = tl.load(weight + columns[None, None, :] * TAPS + (TAPS - 1 - back), inside[None, None, :] & (back < TAPS),
-                      other=0).to(tl.float32)
-    return columns, inside, normed, weights, tl.program_id(0) // BLOCKS, tl.num_programs(0) // BLOCKS
+    row, tokens = tile // tiles_over(length, ROWS), tile % tiles_over(length, ROWS) * ROWS + tl.arange(0, ROWS)
+    return tile.to(tl.int64), row.to(tl.int64), tokens, columns, inside, block < HEADS
+
+
+@triton.jit
+def _weighed(
+    window: tl.tuple, weight: tl.tensor, columns: tl.tensor, inside: tl.tensor, TAPS: tl.constexpr
+) -> tl.tensor:
+    """The sum over tiles that lie 0, 1, ... tokens away. All are loaded first, as each weight costs a barrier."""
+    total = tl.zeros(window[0].shape, tl.float32)
+    for away in tl.static_range(TAPS):
+        tap = tl.load(weight + columns * TAPS + (TAPS - 1 - away), inside, other=0).to(tl.float32)
+        total += window[away].to(tl.float32) * tap[None, :]
+    return total
 
 
 @triton.jit(**_UNSPECIALISED)
 def causal_conv(
     out: tl.tensor, partial: tl.tensor, dy: tl.tensor, x: tl.tensor, stride: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, starts: tl.tensor, rows_apart: tl.tensor, tokens_apart: tl.tensor, count: tl.tensor,
-    length: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TAPS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    bias: tl.tensor, starts: tl.tensor, rows_apart: tl.tensor, tokens_apart: tl.tensor, length: tl.tensor,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """Given `dy`, `out` is the gradient before the activation, and `partial` gathers the weight's and the bias's."""
-    columns, inside, normed, weights, walker, walkers = _columns(weight, WIDTH, HEADS, SIZE, TAPS, PADDED, BLOCK)
-    back = tl.arange(0, PADDED)[:, None, None]
-    dweights, dbias = tl.zeros([PADDED, ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
-    for tile in range(walker, tiles_over(count, ROWS), walkers):
-        places = tile * ROWS + tl.arange(0, ROWS)
-        real, places = places < count, tl.minimum(places, count - 1)
-        reach = places % length - start_of(starts, rows_apart, tokens_apart, places // length, places % length)
-        seen = (back <= tl.minimum(reach, TAPS - 1)[None, :, None]) & inside[None, None, :]
-        window = tl.load(x + (places[None, :, None] - back).to(tl.int64) * stride + columns[None, None, :], seen,
-                         other=0).to(tl.float32)
-        y = tl.sum(window * weights, 0)
-        if bias is not None:
-            y += tl.load(bias + columns, inside, other=0).to(tl.float32)[None, :]
-        y, slope = activate(y, ACTIVATION)
+    tile, row, tokens, columns, inside, normed = _place(length, WIDTH, HEADS, SIZE, ROWS, BLOCK)
+    reach = (tokens - start_of(starts, rows_apart, tokens_apart, row, tl.minimum(tokens, length - 1)))[:, None]
+    places, present = (row * length + tokens)[:, None], (tokens < length)[:, None] & inside[None, :]
+    given, own = x + places * stride + columns[None, :], places * WIDTH + columns[None, :]
+    window: tl.tuple = ()
+    for back in tl.static_range(TAPS):
+        window += (tl.load(given - back * tl.cast(stride, tl.int64), present & (back <= reach), other=0),)
+    y = _weighed(window, weight, columns, inside, TAPS)
+    if bias is not None:
+        y += tl.load(bias + columns, inside, other=0).to(tl.float32)[None, :]
+    y, slope = activate(y, ACTIVATION)
+    if HEADS > 0:
+        scale = tl.where(normed, tl.rsqrt(tl.sum(y * y, 1) + EPS), 1)[:, None]
+        y *= scale
+    if dy is not None:
+        upstream = tl.load(dy + own, present, other=0).to(tl.float32)
         if HEADS > 0:
-            scale = tl.where(normed, tl.rsqrt(tl.sum(y * y, 1) + EPS), 1)[:, None]
-            y *= scale
-        own, written = places.to(tl.int64)[:, None] * WIDTH + columns[None, :], real[:, None] & inside[None, :]
-        if dy is not None:
-            upstream = tl.load(dy + own, written, other=0).to(tl.float32)
-            if HEADS > 0:
-                upstream = (upstream - y * tl.where(normed, tl.sum(upstream * y, 1), 0)[:, None]) * scale
-            y = upstream * slope
-            if partial is not None:
-                dweights, dbias = dweights + window * y[None, :, :], dbias + y
-        tl.store(out + own, y, written)
+            upstream = (upstream - y * tl.where(normed, tl.sum(upstream * y, 1), 0)[:, None]) * scale
+        y = upstream * slope
+    tl.store(out + own, y, present)
     if partial is not None:
-        mine, taps = partial + walker.to(tl.int64) * (WIDTH * (TAPS + 1)), TAPS - 1 - tl.arange(0, PADDED)[:, None]
-        tl.store(mine + columns[None, :] * TAPS + taps, tl.sum(dweights, 1), inside[None, :] & (taps >= 0))
-        tl.store(mine + WIDTH * TAPS + columns, tl.sum(dbias, 0), inside)
+        mine = partial + tile * (WIDTH * (TAPS + 1))
+        for back in tl.static_range(TAPS):
+            tl.store(mine + back * WIDTH + columns, tl.sum(window[back].to(tl.float32) * y, 0), inside)
+        tl.store(mine + TAPS * WIDTH + columns, tl.sum(y, 0), inside)
 
 
 @triton.jit(**_UNSPECIALISED)
 def causal_conv_spread(
     dx: tl.tensor, stride: tl.tensor, dy: tl.tensor, weight: tl.tensor, starts: tl.tensor, rows_apart: tl.tensor,
-    tokens_apart: tl.tensor, count: tl.tensor, length: tl.tensor,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    tokens_apart: tl.tensor, length: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    columns, inside, _, weights, walker, walkers = _columns(weight, WIDTH, 0, 0, TAPS, PADDED, BLOCK)
-    ahead = tl.arange(0, PADDED)[:, None, None]
-    for tile in range(walker, tiles_over(count, ROWS), walkers):
-        places = tile * ROWS + tl.arange(0, ROWS)
-        readers = tl.minimum(places[None, :, None] + ahead, count - 1)
-        reach = readers % length - start_of(starts, rows_apart, tokens_apart, readers // length, readers % length)
-        seen = (places[None, :, None] + ahead < count) & (ahead <= tl.minimum(reach, TAPS - 1)) & inside[None, None, :]
-        window = tl.load(dy + readers.to(tl.int64) * WIDTH + columns[None, None, :], seen, other=0).to(tl.float32)
-        tl.store(dx + places.to(tl.int64)[:, None] * stride + columns[None, :], tl.sum(window * weights, 0),
-                 (places < count)[:, None] & inside[None, :])
+    _, row, tokens, columns, inside, _normed = _place(length, WIDTH, 0, 0, ROWS, BLOCK)
+    places = (row * length + tokens)[:, None]
+    window: tl.tuple = ()
+    for ahead in tl.static_range(TAPS):
+        start = start_of(starts, rows_apart, tokens_apart, row, tl.minimum(tokens + ahead, length - 1))
+        seen = ((tokens + ahead < length) & (start <= tokens))[:, None] & inside[None, :]
+        window += (tl.load(dy + (places + ahead) * WIDTH + columns[None, :], seen, other=0),)
+    total = _weighed(window, weight, columns, inside, TAPS)
+    tl.store(dx + places * stride + columns[None, :], total, (tokens < length)[:, None] & inside[None, :])
 
 
-def _plan(x: Tensor, weight: Tensor, heads: Heads) -> tuple[int, int, dict[str, int]]:
-    """The programs across, those that share each one's tokens, and the options."""
-    (count, width), (normed, size), taps = x.shape, heads, weight.shape[-1]
-    rows, block, warps, programs = conv_tile(width, size, taps, x.device)
-    blocks = normed + cdiv(width - normed * size, block)
-    options = {"TAPS": taps, "PADDED": power_of_two(taps), "ROWS": rows, "BLOCK": block, "num_warps": warps}
-    return blocks, min(cdiv(count, rows), cdiv(programs, blocks)), options
+def _plan(x: Tensor, length: int, weight: Tensor, heads: Heads) -> tuple[int, int, dict[str, int]]:
+    """The programs across, those down, and the options."""
+    (count, width), (normed, size) = x.shape, heads
+    tile = row_tile("conv", max(size, min(width, 128)), x.device)
+    blocks = normed + cdiv(width - normed * size, tile.block)
+    return blocks, count // length * cdiv(length, tile.rows), {"TAPS": weight.shape[-1], **tile.options}
 
 
 def _output(x: Tensor, *_: Any) -> Tensor:
@@ -118,9 +120,9 @@ def forward(
     heads: int, size: int,
 ) -> Tensor:
     """The weight is contiguous, with each channel's taps last. `length` is the number of tokens in a row."""
-    out, (blocks, walkers, options) = _output(x), _plan(x, weight, (heads, size))
-    launch(causal_conv, blocks * walkers, x.device, out, None, None, x, x.stride(0), weight, bias, *starts_of(starts),
-           len(x), length, activation, x.shape[1], heads, size, **options)
+    out, (blocks, tiles, options) = _output(x), _plan(x, length, weight, (heads, size))
+    launch(causal_conv, blocks * tiles, x.device, out, None, None, x, x.stride(0), weight, bias, *starts_of(starts),
+           length, activation, x.shape[1], heads, size, **options)
     return out
 
 
@@ -128,15 +130,21 @@ def backward_into(
     dx: Tensor, scratch: Tensor, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None,
     length: int, activation: str, heads: Heads, trains: bool,
 ) -> Tensor | None:
-    """`scratch` may be `dy` itself. If it `trains`, returns the weight's gradient and then the bias's, flat in fp32."""
-    (count, width), (blocks, walkers, options) = x.shape, _plan(x, weight, heads)
-    partial = x.new_empty(walkers, weight.numel() + width, dtype=torch.float32) if trains else None
-    launch(causal_conv, blocks * walkers, x.device, scratch, partial, dy, x, x.stride(0), weight, bias,
-           *starts_of(starts), count, length, activation, width, *heads, **options)
-    blocks, walkers, options = _plan(x, weight, (0, 0))
-    launch(causal_conv_spread, blocks * walkers, x.device, dx, dx.stride(0), scratch, weight, *starts_of(starts), count,
-           length, width, **options)
+    """`scratch` may be `dy` itself. If it `trains`, returns what `parameter_gradients` takes apart."""
+    width, (blocks, tiles, options) = x.shape[1], _plan(x, length, weight, heads)
+    partial = x.new_empty(tiles, weight.numel() + width, dtype=torch.float32) if trains else None
+    launch(causal_conv, blocks * tiles, x.device, scratch, partial, dy, x, x.stride(0), weight, bias,
+           *starts_of(starts), length, activation, width, *heads, **options)
+    blocks, tiles, options = _plan(x, length, weight, (0, 0))
+    launch(causal_conv_spread, blocks * tiles, x.device, dx, dx.stride(0), scratch, weight, *starts_of(starts), length,
+           width, **options)
     return None if partial is None else sum_rows(partial, torch.float32)
+
+
+def parameter_gradients(sums: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight's, and the bias's in fp32. The sums lie tap by tap, from the last."""
+    sums = sums.view(-1, len(weight))
+    return sums[:-1].flip(0).t().reshape(weight.shape).to(weight.dtype).contiguous(), sums[-1]
 
 
 def _gradients(dy: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

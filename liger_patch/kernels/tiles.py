@@ -24,6 +24,7 @@ ROW_RULES = {
     "softplus_gate_backward": RowRule(4096, 16, 256),
     "rope": RowRule(1024, 8, 1024),
     "head_rope_backward": RowRule(1024, 8, 1024),
+    "conv": RowRule(4096, 32, 128),
     "dropout": RowRule(2048, 16, 1),
     "mla_rope": RowRule(2048, 16, 4096),
     "softmax": RowRule(4096, 64, 32768),
@@ -142,16 +143,6 @@ def attention_row(q: torch.Tensor) -> dict[str, AttentionTile]:
     table = "interpreter" if gpu.vendor == "cpu" else "fp32" if q.dtype == torch.float32 else table
     rows, head_bytes = ATTENTION_TILES[table], padded_head(q.shape[-1]) * q.element_size()
     return rows.get(head_bytes) or rows[min(size for size in rows if size > head_bytes)]
-
-
-def conv_tile(width: int, head: int, taps: int, device: torch.device) -> tuple[int, int, int, int]:
-    """Rows, columns and warps, and how many programs fill the GPU. The columns hold a `head` that is normalised."""
-    gpu = hardware.of(device)
-    block = max(power_of_two(head), min(power_of_two(width), 128))
-    if gpu.vendor == "cpu":
-        return 64, block, 1, 4
-    # Each thread has 16 bytes of every tap, so the sum over the taps stays in its registers.
-    return 1024 // block, block, 2 if gpu.vendor == "amd" else 4, gpu.processors * (16 if taps <= 4 else 8)
 
 
 class DeltaTile(NamedTuple):

@@ -130,7 +130,7 @@ class _Conv(torch.autograd.Function):
         first_order_only("causal_conv")
         x, weight, bias, starts = ctx.saved_tensors
         dx, sums = kernels.conv.backward(dy.flatten(0, 1), x, weight, bias, starts, dy.shape[1], ctx.activation)
-        dweight, dbias = sums[: weight.numel()].view(weight.shape).to(weight.dtype), sums[weight.numel() :]
+        dweight, dbias = kernels.conv.parameter_gradients(sums, weight)
         return dx.view(dy.shape), dweight, None if bias is None else dbias.to(bias.dtype), None, None
 
 

@@ -14,6 +14,7 @@ from transformers.models.llama import modeling_llama
 import liger_patch
 from liger_patch import apply_liger_kernel_to_llama, patch, report, unpatch
 from liger_patch.hf.install import swap
+from liger_patch.hf.plan.state import state_of
 from tests.hf.models import assert_as_stock, assert_same, batch, padded, results, tiny, with_lora
 from tests.hf.test_generation import generate, prompts
 from tests.support import DEVICE, ON_GPU
@@ -123,7 +124,8 @@ def test_the_generation_after_running_out_of_memory(replays):
     action = lambda model: generate(model, inputs, max_new_tokens=3)  # noqa: E731
     for model in cut_short(action, patch(copy.deepcopy(stock)), error=torch.OutOfMemoryError):
         replays.clear()
-        assert torch.equal(action(model), expected) and replays == ["step"] * 2
+        captures = not any(runner.given_up for runner in state_of(model.model).runners)  # unless it fell into one
+        assert torch.equal(action(model), expected) and replays == ["step"] * 2 * captures
 
 
 @pytest.mark.gpu

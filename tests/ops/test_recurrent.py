@@ -67,7 +67,8 @@ def token_by_token(q, k, v, g, beta, state, ids):
     return torch.stack(outputs, 1), state
 
 
-def test_the_reference_is_the_recurrence():
+def test_the_reference_is_the_recurrence(backend):
+    backend("torch")
     inputs = [x.detach().double().requires_grad_() for x in operands(150, batch=2, sizes=(8, 6))]
     ids = ids_of(DOCUMENTS["on and beside the edges"], (150,))
     torch.testing.assert_close(both_passes(rule(ids), *inputs), both_passes(token_by_token, *inputs, ids))
@@ -111,10 +112,10 @@ def test_keys_that_are_all_alike(tiles):
     tiles("hopper")
     q, k, v, g, beta, state = operands(128, BF16, decay=0)
     k = F.normalize(k[:, :1].float() + 0.1 * k.float(), dim=-1).to(BF16)
-    inputs = q, k, v, g, beta**0.1, state
+    inputs, function = (q, k, v, g, beta**0.1, state), rule(ids_of((128,)))
     ours, exact = (
-        both_passes(rule(ids_of((128,))), *(x.detach().to(dtype).requires_grad_() for x in inputs))
-        for dtype in (BF16, torch.float64)
+        both_passes(each, *(x.detach().to(dtype).requires_grad_() for x in inputs))
+        for each, dtype in ((function, BF16), (registry.references_only()(function), torch.float64))
     )
     assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, exact, strict=True))
 

@@ -116,7 +116,7 @@ class Delta(NamedTuple):
         del dmixed, gradients
         run.gradients[self.gain] = dgain
         if dconv is not None:
-            run.gradients[self.conv] = dconv[: conv.numel()].view(conv.shape).to(conv.dtype)
+            run.gradients[self.conv] = kernels.conv.parameter_gradients(dconv, conv)[0]
         if dgate is not None:
             run.gradients[self.a_log] = dgate[: self.heads].to(a_log.dtype)
             run.gradients[self.dt_bias] = dgate[self.heads :].to(dt_bias.dtype)

@@ -160,7 +160,11 @@ def backward_into(
            partial, upstream, derrors, dstates, by_head(updates), states, pairs, factors, q, k, v, *given.gates,
            *common, KEYS=tile.keys, STAGES=tile.key_stages, num_warps=tile.warps)
     for whole, parts in zip(gradients[:2], (dq, dk), strict=True) if heads > key_heads else ():
-        torch.sum(parts.view(tokens, key_heads, -1, keys), 2, out=whole)
+        grouped = parts.view(tokens, key_heads, -1, keys)
+        if heads == 2 * key_heads:  # torch's reduction runs at under half the memory's speed
+            torch.add(grouped[:, :, 0], grouped[:, :, 1], out=whole)
+        else:
+            torch.sum(grouped, 2, out=whole)
     return None if partial is None else sum_rows(partial, torch.float32)
 
 
