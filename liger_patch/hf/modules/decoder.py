@@ -122,7 +122,7 @@ def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stoc
 
     plan.decide("padding_free", expected(unusual.why, unusual.remedy))
     plan.count(tokens_of(arguments), arguments.get("attention_mask"))
-    packing.check(decoder, arguments, our_masks=not (fallback or call.not_causal))
+    packing.check(decoder, arguments, structure.is_recurrent, our_masks=not (fallback or call.not_causal))
     if structure.is_recurrent and (cache_of(arguments) is not None or padding.builds_cache(decoder, arguments)):
         call.graphs = None
         plan.decide("graphs", recurrence.GRAPHS)

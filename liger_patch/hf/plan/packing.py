@@ -21,14 +21,14 @@ def warn(remedy: str) -> None:
     )
 
 
-def check(decoder: Any, arguments: dict[str, Any], our_masks: bool) -> None:
+def check(decoder: Any, arguments: dict[str, Any], is_recurrent: bool, our_masks: bool) -> None:
     """For a call whose positions are not on the host. It waits for the device only if a restart would matter."""
     positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
     if positions is None:
         return
     _check_chunks(decoder, positions, mask)
     told = our_masks and decoder._liger_any_shape and (mask is None or is_matrix(mask))
-    recurrent = not told and recurrence.mixers(decoder)
+    recurrent = is_recurrent and not told
     restarted = recurrence.RESTARTS.items()
     if recurrent and not all(library in sys.modules and arguments.get(name) is not None for library, name in restarted):
         remedy = NO_PACKING
