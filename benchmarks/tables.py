@@ -50,6 +50,25 @@ def steps_table(results: Results, first: str = "Workload") -> str:
     return arms_table(first, results, lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})", **leads)
 
 
+def jobs_table(results: Results) -> str:
+    return arms_table(
+        "Job",
+        results,
+        lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})",
+        slowest_step=lambda x: f"{x['ours']['slowest_ms']:,}",
+        GPU_busy=lambda x: f"{x['ours']['busy_share']:.0%}",
+        first_step=lambda x: f"{x['ours']['first_step_s']:.0f} s",
+    )
+
+
+def without_kernels_table(results: Results) -> str:
+    def cell(arms: dict[str, Any]) -> str:
+        return "{:.2f} ({:.2f})".format(*(arms["patched"][name] / arms["stock"][name] for name in ("ms", "peak_mib")))
+
+    shapes, cases = (list(dict.fromkeys(name.split(" ", 1)[place] for name in results)) for place in (0, 1))
+    return table(["Case", *shapes], ([case, *(cell(results[f"{x} {case}"]) for x in shapes)] for case in cases))
+
+
 def by_length(by_arm: dict[str, Any]) -> Results:
     sweeps = {arm: result.get("by_length", {}) for arm, result in by_arm.items()}
     return {f"{int(n):,}": {arm: sweep[n] for arm, sweep in sweeps.items() if n in sweep} for n in sweeps["ours"]}
@@ -107,12 +126,14 @@ def kernels_table(results: dict[str, Any], bound: str) -> str:
 
 def tables(records: dict[str, Any]) -> dict[str, str]:
     results = {kind: record.get("results") for kind, record in records.items()}
-    problems = [f"- {problem}" for record in records.values() for problem in record["problems"]]
+    problems = [f"- {problem}" for record in records.values() for problem in record.get("problems", ())]
     firsts = (
         [name, *(str(x["ours"][state]) for state in ("cold_s", "warm_s"))] for name, x in results["first_call"].items()
     )
     return {
         "headline": steps_table({name: results["training"][name] for name in HEADLINES}),
+        "jobs": jobs_table(results["jobs"]),
+        "without-kernels": without_kernels_table(results["without_kernels_cpu"] | results["without_kernels_gpu"]),
         "training": steps_table(results["training"]),
         "other-families": steps_table(results["families"]),
         "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),

@@ -47,10 +47,11 @@ def distilling_trainer() -> Any:
     if "trl.trainer.distillation_trainer" not in sys.modules:
         return None
     trainer, method = caller()
-    return trainer if method == "_get_last_hidden_state" and hasattr(trainer, "teacher_models") else None
+    distils = hasattr(trainer, "teacher_models") or hasattr(trainer, "teacher_model")  # TRL 1.15 has one teacher
+    return trainer if method == "_get_last_hidden_state" and distils else None
 
 
 def other_models(trainer: Any) -> dict[str, Any]:
     teachers = {f"teacher_models[{key!r}]": each for key, each in getattr(trainer, "teacher_models", {}).items()}
-    models = {"ref_model": getattr(trainer, "ref_model", None)} | teachers
+    models = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")} | teachers
     return {name: each for name, each in models.items() if each is not None}
