@@ -101,7 +101,8 @@ def _build(family: str, method: Method, scale: Scale) -> Any:
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name or name.endswith(("attn_gate", "mlp_gate")):
             torch.nn.init.normal_(parameter, std=0.3)  # these start at zero, which would shut the images out
-        if name.endswith("A_log"):  # as drawn, most states would be gone after one token
+        # As drawn, most states are gone after one token. With experts too, lasting ones make a small model chaotic.
+        if name.endswith("A_log") and family == HYBRID:
             torch.nn.init.uniform_(parameter, -4, 0)
     calming_for(family, scale).initialise(model)
     if method.reentrant is not None:
