@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch.kernels.column_sums import sum_rows
-from liger_patch.kernels.documents import start_of, starts_of
+from liger_patch.kernels.documents import UNSPECIALISED, start_of, starts_of
 from liger_patch.kernels.glu import activate
 from liger_patch.kernels.indices import tiles_over
 from liger_patch.kernels.launcher import cdiv, launch, opaque
@@ -20,8 +20,6 @@ from liger_patch.kernels.tiles import row_tile
 
 EPS = tl.constexpr(1e-6)  # under the root of a head's norm
 Heads = tuple[int, int]  # how many heads at the front are scaled to unit length, and their size
-_UNSPECIALISED = {"do_not_specialize": ["length", "rows_apart", "tokens_apart"],
-                  "do_not_specialize_on_alignment": ["starts"]}
 
 
 @triton.jit
@@ -50,7 +48,7 @@ def _weighed(
     return total
 
 
-@triton.jit(**_UNSPECIALISED)
+@triton.jit(**UNSPECIALISED)
 def causal_conv(
     out: tl.tensor, partial: tl.tensor, dy: tl.tensor, x: tl.tensor, stride: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, starts: tl.tensor, rows_apart: tl.tensor, tokens_apart: tl.tensor, length: tl.tensor,
@@ -85,7 +83,7 @@ def causal_conv(
         tl.store(mine + TAPS * WIDTH + columns, tl.sum(y, 0), inside)
 
 
-@triton.jit(**_UNSPECIALISED)
+@triton.jit(**UNSPECIALISED)
 def causal_conv_spread(
     dx: tl.tensor, stride: tl.tensor, dy: tl.tensor, weight: tl.tensor, starts: tl.tensor, rows_apart: tl.tensor,
     tokens_apart: tl.tensor, length: tl.tensor,

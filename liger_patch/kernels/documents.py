@@ -9,6 +9,9 @@ from torch import Tensor
 from liger_patch.kernels.launcher import cdiv, launch
 
 ROWS, BLOCK = 4, 1024
+# For a kernel that takes `starts_of`: the arguments that change with the length, as far as it has them.
+UNSPECIALISED = {"do_not_specialize": ["length", "splits", "rows_apart", "tokens_apart"],
+                 "do_not_specialize_on_alignment": ["starts"]}
 
 
 def starts_of(starts: Tensor | None) -> tuple[Any, int, int]:

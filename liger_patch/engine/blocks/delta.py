@@ -23,6 +23,12 @@ INPUTS_AND_STATE = ("conv_inputs", "recurrent_state")
 _SAVED = ("pairs", "factors", "updates", "states")  # by the recurrence
 
 
+def real_tokens(ranges: Tensor) -> Tensor:
+    """Those that lie within their own `ranges` `[B,S,2]`."""
+    own = torch.arange(ranges.shape[1], device=ranges.device)
+    return (ranges[..., 0] <= own) & (own < ranges[..., 1])
+
+
 class Delta(NamedTuple):
     name: str
     inputs: Group  # qkv, z, b and a; or qkvz and ba, with the columns of each key head together
@@ -105,10 +111,8 @@ class Delta(NamedTuple):
 
         dmixed, (dinputs, dfinal) = torch.empty_like(mixed), map(run.output_gradients.get, INPUTS_AND_STATE)
         gradients, given = (*self._qkv(dmixed), da, db), self._operands(run, mixed, projected)
-        dfinal, trains = (
-            None if dfinal is None else dfinal.contiguous(),
-            self.a_log in run.needs or self.dt_bias in run.needs,
-        )
+        dfinal = None if dfinal is None else dfinal.contiguous()
+        trains = self.a_log in run.needs or self.dt_bias in run.needs
         dgate = kernels.delta.backward_into(gradients, None, self._by_head(dheads), dfinal, given, saved, trains)
         del dheads, saved
         settings = *self._rows(run, len(dy)), "silu", self._normalised, self.conv in run.needs
@@ -127,12 +131,11 @@ class Delta(NamedTuple):
     def reference(self, run: Run, x: Tensor) -> Tensor:
         (conv, a_log, dt_bias, gain), ranges = (run.tensors[name] for name in self.own), run.positions.ranges
         projected, starts = self.inputs.reference(run, x), None if ranges is None else ranges[..., 0]
-        if len(self.inputs.linears) == 2:
+        if self._is_interleaved:
             projected = torch.cat([each.flatten(1) for each in self._interleaved(projected)], 1)
         projected = projected.unflatten(0, (run.rows, -1))
         if ranges is not None:
-            own = torch.arange(ranges.shape[1], device=x.device)
-            projected = projected * ((ranges[..., 0] <= own) & (own < ranges[..., 1]))[..., None]
+            projected = projected * real_tokens(ranges)[..., None]
         qkv, z, b, a = projected.split(self.widths, 2)
         q, k, v = self._qkv(reference.causal_conv(qkv, conv[:, 0], None, starts, "silu"))
         q, k = (reference.unit_length(each) for each in (q, k))
@@ -144,7 +147,7 @@ class Delta(NamedTuple):
 
     def _project(self, run: Run, x: Tensor) -> Tensor:
         projected = self.inputs.forward(run, x)
-        if len(self.inputs.linears) == 2:
+        if self._is_interleaved:
             parts, projected = self._interleaved(projected), torch.empty_like(projected)
             copy_columns(columns(projected, [each[0].numel() for each in parts]), parts)
         if run.positions.ranges is not None:
@@ -154,7 +157,7 @@ class Delta(NamedTuple):
     def _unproject(self, run: Run, dprojected: Tensor) -> Tensor:
         if run.positions.ranges is not None:
             kernels.documents.zero_padding(dprojected, run.positions.ranges)
-        if len(self.inputs.linears) > 2:
+        if not self._is_interleaved:
             return dprojected
         parts = self._interleaved(out := torch.empty_like(dprojected))
         copy_columns(parts, columns(dprojected, [each[0].numel() for each in parts]))
@@ -162,7 +165,7 @@ class Delta(NamedTuple):
 
     def _for_one_token(self, run: Run, x: Tensor) -> Sequence[Tensor]:
         """qkv, and the rest. The kernel for few rows takes one linear, or three of which two are alike."""
-        if len(self.inputs.linears) > 2:
+        if not self._is_interleaved:
             return [each.forward(run, x) for each in self.inputs.first_and_rest]
         return [each.contiguous() for each in self._project(run, x).tensor_split(self.widths[:1], 1)]
 
@@ -171,6 +174,10 @@ class Delta(NamedTuple):
         qkvz, ba = projected.tensor_split([qkv + z], 1)
         widths = [self.key_size] * 2 + [group * self.value_size] * 2
         return [*interleaved(qkvz, self.key_heads, widths), *interleaved(ba, self.key_heads, [group] * 2)]
+
+    @property
+    def _is_interleaved(self) -> bool:
+        return len(self.inputs.linears) == 2
 
     @property
     def _normalised(self) -> tuple[int, int]:

@@ -19,8 +19,9 @@ from liger_patch.hf.plan.placement import Placement, parts_of, place_all
 from liger_patch.hf.plan.state import record_of
 from liger_patch.hf.read.adapters import is_lora
 from liger_patch.hf.read.attention import attentions_of, dropout_of
+from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.mlp import activation_of
-from liger_patch.ops.internal import LARGEST_DELTA_HEAD, LARGEST_HEAD
+from liger_patch.ops.internal import LARGEST_HEAD
 
 _OPS = {"router": "softmax", "delta_rule": "gated_delta_rule", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
 # The parts that are decided at each call, and what it means if a call did not come to decide one.
@@ -183,7 +184,7 @@ class _Describer:
             mixers = [("attention", each) for each in attentions_of(module)]
             return *self._op(*mixers[0] if mixers else ("delta_rule", module.layers[0].linear_attn))[:2], remarks
         if part == "delta_rule":
-            return _OPS[part], ("huge_head",) * (max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD), []
+            return _OPS[part], ("huge_head",) * has_huge_heads(module), []
         if part == "attention":
             if options.attention_normalizer != "softmax":
                 return options.attention_normalizer, (), ["the scores are formed"]

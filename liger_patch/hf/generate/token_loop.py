@@ -39,7 +39,7 @@ def generate(
     criteria: Any,
     config: Any,
     streamer: Any,
-    runs_ahead: bool = True,
+    runs_ahead: bool,
 ) -> Generated:
     """`logits` are those after the prompt, and `step` gives those after one more token a row.
 

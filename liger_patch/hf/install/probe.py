@@ -11,6 +11,7 @@ from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.families import Family, decoder_of, has_experts
 from liger_patch.hf.modules.masks import BUILDERS
+from liger_patch.hf.plan import recurrence
 from liger_patch.hf.read.inputs import CACHE_NAMES
 
 _OUTER = {
@@ -118,7 +119,7 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     tokens, position = torch.arange(16).view(2, 8) * 5 % 32, torch.arange(8)
     real = torch.stack([position >= 2, position < 4])
     # Stock's recurrent layers run on into the next document. The batch whose padding is dropped shows that ours do not.
-    restart = 8 if any("linear_attn" in layer._modules for layer in decoder_of(model).layers) else 5
+    restart = 8 if recurrence.mixers(decoder_of(model)) else 5
     batches: tuple[dict[str, Any], ...] = (
         {"labels": tokens, "attention_mask": real.long(), "position_ids": position[None] + max(farthest - 8, 0)},
         {"labels": tokens, "position_ids": (position % restart)[None]},

@@ -44,7 +44,7 @@ def run(decoder: Any, forward: Any, call: Call, state: State, arguments: dict[st
         needed = _needed_padding(decoder, batch, call, inputs)
         keys = int((batch.real | needed).sum())
         tokens = keys - (0 if owners is None else int((owners != np.arange(len(owners))).sum()))
-        fallback = fallback or padding.of_gain(decoder, x, tokens, keys)
+        fallback = fallback or padding.of_gain(decoder, call.structure, x, tokens, keys)
         if owners is not None:
             plan.decide("shared_prefix", fallback)
         if plan.decide("padding_free", fallback) and tokens < batch.real.size:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from liger_patch import ops
+from liger_patch.engine.blocks.delta import real_tokens
 from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
@@ -58,10 +59,7 @@ def members(stock: Any, gate: bool = True, rule: bool = False) -> dict[str, Any]
 
 
 def _real_and_documents(mask: Any) -> tuple[Tensor | None, Tensor | None]:
-    if mask.shape[3] == 0:
-        return None, None
-    (lo, hi), own = mask[:, 0].unbind(2), torch.arange(mask.shape[2], device=mask.device)
-    return (lo <= own) & (own < hi), lo
+    return (real_tokens(mask[:, 0]), mask[:, 0, :, 0]) if mask.shape[3] else (None, None)
 
 
 def _convolve(

@@ -132,14 +132,14 @@ def of_call(decoder: Any, call: Any, state: Any, arguments: dict[str, Any]) -> F
     return call.head_reads_padding or of_model(decoder, call.structure, state.needs_padding, decoder.training)
 
 
-def of_gain(decoder: Any, x: Tensor, tokens: int, keys: int) -> Fallback | None:
+def of_gain(decoder: Any, structure: Any, x: Tensor, tokens: int, keys: int) -> Fallback | None:
     """`tokens` and `keys` are those that would be left."""
     on_kernel = registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
     if tokens == 0:
         return expected("the batch has no real token")
-    if not all(recurrence.on_kernels(each, x) for each in recurrence.mixers(decoder)[:1]):
+    if structure.is_recurrent and not recurrence.on_kernels(recurrence.mixers(decoder)[0], x):
         return expected("torch's recurrence would cost more on one long row")
-    size = max((each.head_dim for each in attentions_of(decoder)[:1]), default=0)
+    size = next((each.head_dim for each in attentions_of(decoder)), 0)
     if registry.wants_references() or (on_kernel and size <= LARGEST_HEAD):
         return None
     # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,

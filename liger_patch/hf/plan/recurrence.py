@@ -11,8 +11,9 @@ from transformers.cache_utils import LinearAttentionLayer
 from liger_patch import registry
 from liger_patch.engine.blocks.delta import OPS
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.inputs import cache_of, is_compact
-from liger_patch.ops.internal import LARGEST_DELTA_HEAD, autocast_dtype
+from liger_patch.ops.internal import autocast_dtype
 
 PREFIXES = expected("the recurrent layers cannot fork their state")
 HOLES = logged("the mask has holes, over which a recurrent state decays", "pad on one side")
@@ -29,13 +30,9 @@ def mixers(decoder: Any) -> list[Any]:
 
 
 def on_kernels(module: Any, x: Tensor) -> bool:
-    fits = max(module.head_k_dim, module.head_v_dim) <= LARGEST_DELTA_HEAD
-    return fits and _on_triton(x.device, autocast_dtype(x))
-
-
-@torch.compiler.assume_constant_result
-def _on_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    return registry.wants_references() or registry.all_on_triton(OPS, device, dtype)
+    if has_huge_heads(module):
+        return False
+    return registry.wants_references() or registry.all_on_triton(OPS, x.device, autocast_dtype(x))
 
 
 @torch.compiler.assume_constant_result
@@ -54,7 +51,7 @@ def of_module(module: Any, arguments: dict[str, Any]) -> Fallback | None:
     if arguments.get("liger_documents") is not None:
         return None
     x = arguments["hidden_states"]
-    slow = max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD or _only_on_torch(x.device, autocast_dtype(x))
+    slow = has_huge_heads(module) or _only_on_torch(x.device, autocast_dtype(x))
     return NOT_ON_TRITON if slow else of_keywords(arguments)
 
 

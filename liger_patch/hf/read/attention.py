@@ -36,7 +36,7 @@ def mixer_of(layer: Any) -> Any:
 
 
 def attentions_of(decoder: Any) -> list[Any]:
-    return [layer.self_attn for layer in decoder.layers if not hasattr(layer, "linear_attn")]
+    return [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
 
 
 def are_plain(scale: Any, softcap: Any) -> bool:

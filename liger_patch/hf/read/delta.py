@@ -24,7 +24,7 @@ def delta(reader: Reader, name: str, module: Any) -> Delta:
     require_plain(f"{name}.norm", norm)
     if module.activation not in SILU or getattr(norm, "activation", "silu") not in SILU:
         raise SwitchedOff(f"there is no kernel for the activation of {name}")
-    if max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD or module.conv_kernel_size > MOST_TAPS:
+    if has_huge_heads(module) or module.conv_kernel_size > MOST_TAPS:
         raise SwitchedOff(f"the heads or the convolution of {name} are too large for the kernels")
     inputs = group(reader, name, module, *(_JOINED if _JOINED[0] in module._modules else _APART))
     # Padding is cleared after these, where transformers clears their input.
@@ -44,3 +44,8 @@ def delta(reader: Reader, name: str, module: Any) -> Delta:
         module.num_v_heads,
         module.head_v_dim,
     )
+
+
+def has_huge_heads(module: Any) -> bool:
+    """Beyond what the kernels take."""
+    return max(module.head_k_dim, module.head_v_dim) > LARGEST_DELTA_HEAD

@@ -16,7 +16,6 @@ from liger_patch.kernels.delta.common import (
     KEPT,
     STRONGEST,
     TOTAL,
-    UNSPECIALISED,
     Operands,
     by_head,
     decay_over_chunk,
@@ -30,7 +29,7 @@ from liger_patch.kernels.delta.common import (
     store_heads,
     vector,
 )
-from liger_patch.kernels.documents import start_of
+from liger_patch.kernels.documents import UNSPECIALISED, start_of
 from liger_patch.kernels.launcher import launch, opaque, strided
 
 

@@ -30,8 +30,6 @@ STRONGEST = tl.constexpr(-104.0)
 MOST_SPLITS = 16  # programs that share a row's documents, for each head
 # The places of a chunk's vectors in `factors`.
 TOTAL, CARRIED, KEPT, BETA = (tl.constexpr(place) for place in range(4))
-UNSPECIALISED = {"do_not_specialize": ["length", "splits", "rows_apart", "tokens_apart"],
-                 "do_not_specialize_on_alignment": ["starts"]}
 
 
 class Operands(NamedTuple):

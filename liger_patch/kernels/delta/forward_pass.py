@@ -13,7 +13,6 @@ from liger_patch.kernels.delta.common import (
     CARRIED,
     KEPT,
     TOTAL,
-    UNSPECIALISED,
     Operands,
     by_head,
     decay_over_chunk,
@@ -27,7 +26,7 @@ from liger_patch.kernels.delta.common import (
     store_heads,
     vector,
 )
-from liger_patch.kernels.documents import start_of
+from liger_patch.kernels.documents import UNSPECIALISED, start_of
 from liger_patch.kernels.launcher import launch, opaque
 from liger_patch.kernels.math import exp
 from liger_patch.kernels.tiles import padded_head
@@ -144,8 +143,9 @@ def _outputs(given: Operands) -> list[Tensor]:
 
 
 def _fake(*args: Any) -> list[Tensor]:
-    given = Operands(*args[:8])
-    return _outputs(given) + _buffers(given, True)[: 4 * args[9]]
+    *operands, _, for_backward = args
+    given = Operands(*operands)
+    return _outputs(given) + (_buffers(given, True) if for_backward else [])
 
 
 @opaque(_fake)
