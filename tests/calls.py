@@ -25,6 +25,11 @@ def _delta(n, dtype):
     return q, k, randn(2, n, 2, 128, dtype=dtype), (-g).to(dtype).requires_grad_(), beta.to(dtype).requires_grad_()
 
 
+def _experts(n, dtype):
+    weights = randn(5, 256, 64, dtype=dtype, scale=1 / 8), randn(5, 64, 128, dtype=dtype, scale=1 / 8)
+    return randn(n, 64, dtype=dtype), randint(5, n, 2), randn(n, 2, dtype=dtype), *weights
+
+
 # op -> (length, dtype) -> its positional arguments
 ARGUMENTS = {
     "rms_norm": lambda n, dtype: (randn(n, 256, dtype=dtype), randn(256, dtype=dtype)),
@@ -39,6 +44,7 @@ ARGUMENTS = {
     "attention": lambda n, dtype: _heads(n, dtype),
     "causal_conv": lambda n, dtype: (randn(2, n, 256, dtype=dtype), randn(256, 4, dtype=dtype)),
     "gated_delta_rule": _delta,
+    "experts": _experts,
     "decode_attention": lambda n, dtype: _heads(n, dtype, queries=1, grad=False),
     "decode_attention_partials": lambda n, dtype: _heads(n, dtype, queries=1, grad=False),
     "merge_attention": lambda n, dtype: _frozen(torch.float32, (2, 4, n, 64), (2, 4, n)),

@@ -10,7 +10,7 @@ from liger_patch.engine.batch import Batch
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
-from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
+from liger_patch.ops.internal import gated_rms_norm
 from tests import calls
 from tests.calls import both_passes
 from tests.engine.layers import KINDS, cache_for, layer, output
@@ -32,8 +32,7 @@ def rows():
     for op in (ops.linear_cross_entropy, ops.token_logprobs):
         both_passes(op, randn(7, 33, dtype=FP16), randn(4099, 33, dtype=FP16), randint(4099, 7))
     x = randn(37, 136, dtype=BF16)
-    mixed = mixture(x, randint(5, 37, 3), randn(37, 3), 5, lambda rows, *_: clamped_glu(rows, 1.7, 7.0).repeat(1, 2))
-    gated_rms_norm(mixed, x, randn(136, dtype=BF16), 1e-6).sum().backward()
+    gated_rms_norm(x, x, randn(136, dtype=BF16), 1e-6).sum().backward()
     q, k, positions, table = test_serving_rope.inputs(size=80, rotary=20, dtype=BF16)
     caches = {name: k.new_zeros(13, 4, 2, 80) for name in ("k_cache", "v_cache")}
     ops.rope_cached(q, k, positions, table, v=k, slots=tensor([0, 51, -1, 7, 50]), interleaved=True, **caches)
@@ -64,7 +63,9 @@ def large_heads():
 
 def layers():
     changes = {"gemma3": {"rank": 3, "dropout": 0.1}, "phi3": {}, "olmo2": {}, "qlora": {}, "llama": {"hidden": 128}}
-    for kind, sizes in ({"qwen3.5": {}} | changes).items():
+    for kind, sizes in (
+        {"qwen3.5": {}, "shared expert": {}, "gpt-oss": {}, "gemma4 with experts": {}} | changes
+    ).items():
         x, call = layer(BF16, **KINDS[kind] | sizes, length=75)
         if "delta" in KINDS[kind]:
             real = torch.arange(75).expand(2, -1).numpy() > 4

@@ -10,7 +10,7 @@ from liger_patch.engine.batch import Batch
 from liger_patch.engine.decoding import Decoding
 from liger_patch.kernels import few_rows, four_bit, gather, launcher
 from liger_patch.kernels.attention import decode
-from liger_patch.ops.internal import clamped_glu, gated_rms_norm, mixture
+from liger_patch.ops.internal import gated_rms_norm
 from liger_patch.testing import targets
 from tests import calls
 from tests.engine import layers
@@ -139,16 +139,30 @@ def test_the_linears_of_a_decoding_step_fit(target):
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 
 
+@each_target
+@pytest.mark.parametrize("kind", ["shared expert", "gpt-oss"])
+def test_a_layer_with_experts_compiles_once_for_all_lengths(kind, target):
+    counts = []
+    with compiling(target) as kernels:
+        for length in (37, 2, 640):
+            x, call = layers.layer(BF16, **layers.KINDS[kind] | {"hidden": 256, "rank": 16, "length": length})
+            calls.both_passes(layers.output, x, call)
+            with torch.no_grad():
+                Decoding().run_layer(x[:1, :1], call, layers.cache_for(x[:1], call).state(0, tensor([5]), prompt=False))
+            counts.append(len(kernels))
+    assert len(set(counts)) == 1
+    for kernel in (each for each in kernels if target == "sm_90" and each.name.startswith("experts")):
+        assert targets.usage(kernel).spilled_bytes == 0, kernel.name
+        assert targets.usage(kernel).wide_loads or kernel.name not in ("experts_product", "experts_mix"), kernel.name
+
+
 @pytest.mark.parametrize("target", targets.TARGETS)
-def test_the_kernels_of_experts_and_delta_layers_fit(target):
+def test_the_gated_norm_fits(target):
     with compiling(target) as kernels:
         for tokens in (32, 301):
-            x, weights = randn(tokens, 2048, dtype=BF16), randn(tokens, 8)
-            mixed = mixture(
-                x, randint(9, tokens, 8), weights, 9, lambda rows, *_: clamped_glu(rows, 1.7, 7.0).repeat(1, 2)
-            )
-            gated_rms_norm(mixed.view(-1, 128), x.view(-1, 128), randn(128, dtype=BF16), 1e-6).sum().backward()
-    assert len(kernels) == 8
+            x = randn(16 * tokens, 128, dtype=BF16)
+            gated_rms_norm(x, x, randn(128, dtype=BF16), 1e-6).sum().backward()
+    assert len(kernels) == 3
     for kernel in kernels if target == "sm_90" else ():
         assert targets.usage(kernel).spilled_bytes == 0 and targets.usage(kernel).wide_loads, kernel.name
 

@@ -71,6 +71,10 @@ OPS = {
     ),
     "explain": "(op, device, dtype, traits=())",
     "causal_conv": "(x, weight, bias=None, *, activation='silu', document_ids=None, initial_state=None)",
+    "experts": (
+        "(x, chosen, weights, gate_up, down, *, gate_up_bias=None, down_bias=None, activation='silu', "
+        "interleaved=False, alpha=1.702, limit=7.0)"
+    ),
     "gated_delta_rule": (
         "(q, k, v, g, beta, *, scale=None, normalize=False, document_ids=None, initial_state=None, return_state=False)"
     ),

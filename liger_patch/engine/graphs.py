@@ -26,6 +26,7 @@ from liger_patch.ops.internal import first_order_only
 # Tokens times one layer's weights. Above this an H100 takes longer over a layer than Python takes to launch it.
 MOST_WORK = 1e11
 RECOMPUTED_ADAPTERS = 4  # times as much for a checkpointed layer with adapters, which has that many more launches
+USUAL_EXPERTS = 8  # of a stack of them, that one token takes
 MOST_POOLS = 3  # for passes that share one backward pass, such as an anchor's, a positive's and a negative's
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
@@ -203,15 +204,20 @@ class _Template:
 
 
 def _keeps_the_gpu_busy(tokens: int, call: LayerCall) -> bool:
-    most = MOST_WORK * (RECOMPUTED_ADAPTERS if call.recompute and call.layer.adapters else 1)
-    return tokens * sum(map(Tensor.numel, call.parameters.values())) > most
+    weights = sum(x.numel() // len(x) * USUAL_EXPERTS if x.dim() == 3 else x.numel() for x in call.parameters.values())
+    return tokens * weights > MOST_WORK * _launches(call)
 
 
 def _are_worth_capturing(templates: list[_Template]) -> bool:
-    last = templates[-1]
-    return bool(last.tracked or last.trained) and all(
-        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES for each in templates
+    return templates[-1].is_differentiated and all(
+        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES * _launches(each.call)
+        for each in templates
     )
+
+
+def _launches(call: LayerCall) -> int:
+    """Roughly, in those of a plain layer."""
+    return RECOMPUTED_ADAPTERS if call.recompute and call.layer.adapters else 1
 
 
 class _Captured:

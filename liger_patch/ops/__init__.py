@@ -4,6 +4,7 @@ from liger_patch.hardware import HAS_TRITON
 from liger_patch.ops._attention import attention
 from liger_patch.ops._cross_entropy import cross_entropy
 from liger_patch.ops._decode import decode_attention, decode_attention_partials, merge_attention
+from liger_patch.ops._experts import experts
 from liger_patch.ops._glu import geglu, swiglu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy
 from liger_patch.ops._normalizers import softmax, sparsemax
@@ -22,6 +23,7 @@ __all__ = [
     "cross_entropy",
     "decode_attention",
     "decode_attention_partials",
+    "experts",
     "explain",
     "gated_delta_rule",
     "geglu",

@@ -1,74 +1,77 @@
-"""All of a mixture of experts but its grouped products. Not public."""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_patch import kernels
-from liger_patch.ops._dispatch import first_order_only, fusable
+from liger_patch import kernels, reference
+from liger_patch.ops import _checks as check
+from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, present, select
+
+GATINGS = ("silu", "gelu", "gelu_tanh", "clamped_silu")
+MOST_EXPERTS = 4096
+MOST_CHOICES = 2**30  # their indices have 32 bits
 
 
-def mixture(x: Tensor, chosen: Tensor, weights: Tensor, count: int, experts: Callable[..., Tensor]) -> Tensor:
-    """For each row of `x`, the weighted sum of its `chosen` `[tokens, top]` among `count` experts.
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    interleaved: bool = False,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+) -> Tensor:
+    """For each token of `x` `[T,H]`, the sum of its `chosen` `[T,K]` experts' gated MLPs, times their `weights`.
 
-    `experts` takes the rows in the order of their experts, where each expert's rows end, and each row's expert.
+    `gate_up` is `[E,2I,H]` with the gates first, or `interleaved` with the ups, and `down` is `[E,H,I]`. An index
+    outside `0..E-1` chooses no expert. `"clamped_silu"` is GPT-OSS's activation, and alone uses `alpha` and `limit`.
     """
-    owners, order = chosen.flatten().sort(stable=True)
-    ends = torch.searchsorted(owners, torch.arange(count, device=x.device), right=True, out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device)).view(chosen.shape)
-    sources = order // chosen.shape[1]
-    if not fusable(("swiglu",), x, weights):
-        return (experts(x[sources], ends, owners)[places] * weights[..., None]).sum(1).to(x.dtype)
-    rows = experts(_Spread.apply(x, sources, places), ends, owners)
-    return _Mixed.apply(rows.contiguous(), weights.contiguous(), places, x.dtype)
+    op = "experts"
+    check.tensor(op, "x", x, ("tokens", "hidden"))
+    check.tensor(op, "chosen", chosen, (x.shape[0], "top"), check.INTEGERS)
+    check.tensor(op, "weights", weights, chosen.shape)
+    check.tensor(op, "down", down, ("experts", x.shape[1], "inner"))
+    check.tensor(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
+    for name, bias, matrix in (("gate_up_bias", gate_up_bias, gate_up), ("down_bias", down_bias, down)):
+        if bias is not None:
+            check.tensor(op, name, bias, matrix.shape[:2])
+    check.one_of(op, "activation", activation, GATINGS)
+    gating = activation, bool(interleaved), check.number(op, "alpha", alpha), check.positive(op, "limit", limit)
+    dtype = autocast_dtype(x)
+    parameters = {"gate_up": gate_up, "down": down, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    for name, each in parameters.items():
+        if each is not None and autocast_dtype(each) != dtype:
+            raise TypeError(f"{op}: {name} is {each.dtype}; expected {x.dtype}, as x is")
+    x, cast = x.to(dtype), {name: each if each is None else each.to(dtype) for name, each in parameters.items()}
+    traits = present(huge_count=len(down) > MOST_EXPERTS or chosen.numel() > MOST_CHOICES)
+    run = select(op, traits, x=x, chosen=chosen, weights=weights, **cast)
+    run = run if chosen.numel() and down.numel() else reference.experts
+    return run(x, chosen, weights, *cast.values(), *gating)
 
 
-def clamped_glu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
-    """GPT-OSS's activation. Gates and ups alternate along the last dimension."""
-    if gate_up.dim() == 2 and gate_up.shape[1] % 2 == 0 and fusable(("swiglu",), gate_up):
-        return _ClampedGlu.apply(gate_up.contiguous(), float(alpha), float(limit))
-    gate, up = gate_up[..., ::2].clamp(max=limit), gate_up[..., 1::2].clamp(-limit, limit)
-    return (up + 1) * (gate * torch.sigmoid(alpha * gate))
-
-
-class _Spread(torch.autograd.Function):
-    """Indexing's own backward pass sorts the indices again, and takes several times as long."""
-
+class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        return x.index_select(0, sources)
-
-    @staticmethod
-    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only("the experts")
-        (places,) = ctx.saved_tensors
-        dx = drows.new_empty(len(places), drows.shape[1])
-        return kernels.experts.mix(dx, drows.contiguous(), places, None), None, None
-
-
-class _Mixed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(rows, places, weights)
-        return kernels.experts.mix(rows.new_empty(len(places), rows.shape[1], dtype=dtype), rows, places, weights)
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only("the experts")
-        return *kernels.experts.mix_backward(dout.contiguous(), *ctx.saved_tensors), None, None
-
-
-class _ClampedGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, alpha: float, limit: float) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        ctx.settings = alpha, limit
-        return kernels.experts.clamped(gate_up, None, alpha, limit)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        out, *saved = kernels.experts.whole_forward(*arguments)
+        ctx.save_for_backward(*arguments[:7], *saved)
+        ctx.gating = arguments[7:]
+        return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only("the experts")
-        return kernels.experts.clamped(ctx.saved_tensors[0], dy.contiguous(), *ctx.settings), None, None
+        first_order_only("experts")
+        tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:7])
+        found = kernels.experts.whole_backward(dy.contiguous(), needs, list(tensors[7:]), *tensors[:7], *ctx.gating)
+        return tuple(found[sum(needs[:place])] if needed else None for place, needed in enumerate(ctx.needs_input_grad))
+
+
+def _on_triton(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    return _Experts.apply(x.contiguous(), chosen.contiguous(), weights.contiguous(), *rest)
+
+
+define("experts", _on_triton)

@@ -2,7 +2,7 @@
 
 from liger_patch.ops._attention import LARGEST_HEAD
 from liger_patch.ops._dispatch import KERNEL_DTYPES, WIDEST_ROW, autocast_dtype, first_order_only
-from liger_patch.ops._experts import clamped_glu, mixture
+from liger_patch.ops._experts import MOST_EXPERTS
 from liger_patch.ops._gated_norm import gated_rms_norm
 from liger_patch.ops._glu import ACTIVATIONS, glu, joined_glu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
@@ -14,15 +14,14 @@ __all__ = [
     "KERNEL_DTYPES",
     "LARGEST_DELTA_HEAD",
     "LARGEST_HEAD",
+    "MOST_EXPERTS",
     "MOST_TAPS",
     "WIDEST_ROW",
     "autocast_dtype",
-    "clamped_glu",
     "first_order_only",
     "gated_rms_norm",
     "glu",
     "joined_glu",
     "linear_cross_entropy_of_rows",
-    "mixture",
     "product_into",
 ]

@@ -5,12 +5,15 @@ from dataclasses import replace
 import torch
 
 from liger_patch.engine.blocks import MLP, Attention, Delta
+from liger_patch.engine.blocks.experts import Experts, Router, SharedExpert
+from liger_patch.engine.blocks.parallel import Branch, Parallel
 from liger_patch.engine.cache import Cache
 from liger_patch.engine.call import LayerCall, reference, run_layer
 from liger_patch.engine.layer import Layer, Step
-from liger_patch.engine.linear import Dense, DoRA, FourBit, Group, LoRA
+from liger_patch.engine.linear import Dense, DoRA, FourBit, Group, LoRA, Stacked
 from liger_patch.engine.norm import Norm
 from liger_patch.engine.run import Positions
+from liger_patch.reference.mixture import Gating
 from liger_patch.testing.accuracy import assert_matches
 from tests.support import FP32, randint, randn
 
@@ -31,17 +34,22 @@ KINDS = {
     "qwen3.5 with qlora": {"size": 16, "delta": 16, "hidden": 64, "bits": 4, "rank": 3},
     "qwen3-next": {"size": 16, "delta": 16, "joined": True, "rank": 2},
     "qdora": {"size": 32, "dora": True, "bits": 4, "rank": 2},
+    # Every token takes every expert, as a choice that rounding flips would break the accuracy rule.
+    "experts": {"size": 32, "experts": "plain"},
+    "shared expert": {"size": 32, "experts": "shared", "rank": 3},
+    "gpt-oss": {"size": 32, "experts": "clamped", "bias": True, "rank": 2},
+    "gemma4 with experts": {"size": 32, "experts": "parallel", "post": True, "activation": "tanh", "rank": 2},
 }
 
 
 def layer(
     dtype, size, *, hidden=72, length=37, bias=False, joined=False, rank=0, dropout=0.0, qk=None, rotary=None,
     softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0, bits=None, dora=False,
-    gated=False, delta=None,
+    gated=False, delta=None, experts=None, top=3,
 ):  # fmt: skip
     """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once.
 
-    With `delta`, which is the size of its values, the mixer is recurrent.
+    With `delta`, which is the size of its values, the mixer is recurrent. `experts` names a kind, with 3 of them.
     """
     tensors, (q, kv, wide) = {}, (4 * size, 2 * size, 2 * hidden)
 
@@ -84,13 +92,37 @@ def layer(
         linears = group(hidden, q=q * (1 + gated), k=kv, v=kv), group(q, o=hidden)
         return Attention("attention", *linears, size, size**-0.5, softcap, norms, qk == "all", rotary != 0, gated)
 
-    blocks = (
-        recurrent() if delta else attention(),
-        MLP("mlp", group(hidden, gate=wide, up=wide), group(wide, down=hidden), activation),
-    )
+    def mlp():
+        return MLP("mlp", group(hidden, gate=wide, up=wide), group(wide, down=hidden), activation)
+
+    def stacked(name, rows, columns):
+        transposed, own_bias = experts == "clamped", new(f"{name}.bias", 3, rows) if bias else None
+        adapter = (new(f"{name}.a", 3 * rank, columns), new(f"{name}.b", rows, 3 * rank), 0.5) if rank else ()
+        weight = new(name, 3, *((columns, rows) if transposed else (rows, columns)), scale=columns**-0.5)
+        return Stacked(weight, own_bias, transposed, *adapter)
+
+    def mixture():
+        router, stacks = (
+            group(hidden, router=3),
+            (stacked("gate_ups", 2 * wide, hidden), stacked("downs", hidden, wide)),
+        )
+        if experts == "parallel":
+            router = Router(router, top, True, normed("router"), 0.5, new("gains", 3, scale=1))
+            routed = Experts(router, *stacks, Gating("gelu_tanh"), None, normed("experts"))
+            return Parallel((Branch(normed("pre_1"), mlp(), normed("post_1")), Branch(None, routed, normed("post_2"))))
+        gating = Gating("clamped_silu", True) if experts == "clamped" else Gating()
+        shared = SharedExpert(mlp(), group(hidden, shared_gate=1)) if experts == "shared" else None
+        return Experts(Router(router, top, not shared), *stacks, gating, shared)
+
+    mixer = recurrent() if delta else attention()
     steps = [
-        Step(normed(f"pre_{each.name}", wanted=pre), each, normed(f"post_{each.name}", wanted=post), scale)
-        for each in blocks
+        Step(
+            normed(f"pre_{name}", wanted=pre and type(each) is not Parallel),
+            each,
+            normed(f"post_{name}", wanted=post),
+            scale,
+        )
+        for name, each in {mixer.name: mixer, "mlp": mixture() if experts else mlp()}.items()
     ]
     angles = randn(1, length, rotary or size, grad=False)
     positions = Positions(angles.cos().to(dtype), angles.sin().to(dtype), None)

@@ -10,9 +10,11 @@ from liger_patch import kernels
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
 from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
+from liger_patch.engine.blocks.experts import ROUTER_LOGITS
 from liger_patch.engine.call import reference
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.run import Positions, Unsupported
+from liger_patch.testing.accuracy import assert_accurate
 from tests.engine.layers import KINDS, assert_matches_its_reference, cache_for, layer, output
 from tests.support import BF16, DEVICE, FP16, FP32, ON_GPU, each_dtype, tensor
 
@@ -53,7 +55,9 @@ def test_the_gates_gradient_inside_the_product(dtype, recompute, nan_in_fresh_me
 @pytest.mark.parametrize(
     ("kind", "trained"),
     [("qwen3", "k_norm"), ("qwen3", "down"), ("olmo2", "q_norm"), ("gemma3", "pre_mlp_norm"), ("phi3", "gateup.b")]
-    + [("qwen3.5", name) for name in ("conv", "dt_bias", "gain", "b")],
+    + [("qwen3.5", name) for name in ("conv", "dt_bias", "gain", "b")]
+    + [("shared expert", name) for name in ("router", "gate_ups.a", "gate_ups.b", "downs", "shared_gate.b")]
+    + [("gpt-oss", "downs.bias"), ("gemma4 with experts", "gains"), ("gemma4 with experts", "experts_norm")],
 )
 def test_one_tensor_trains_alone(kind, trained):
     x, call = layer(FP32, **KINDS[kind], length=5)
@@ -62,6 +66,25 @@ def test_one_tensor_trains_alone(kind, trained):
     outs = output(x, call), reference(x, call)[0]
     found = [torch.autograd.grad(out.square().sum(), call.parameters[trained]) for out in outs]
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["experts", "shared expert", "gpt-oss", "gemma4 with experts"])
+def test_a_choice_among_experts_with_the_routers_logits_as_an_output(kind, nan_in_fresh_memory, launched):
+    x, call = layer(FP32, **KINDS[kind], top=2, length=19)
+    assert_matches_its_reference(x, replace(call, outputs=(ROUTER_LOGITS,)))
+    assert {"experts_route", "experts_product", "experts_outer", "experts_route_backward"} <= set(launched)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", ["shared expert", "gpt-oss"])
+def test_a_decoding_step_of_few_choices_sorts_nothing(kind, dtype, nan_in_fresh_memory, launched):
+    x, call = layer(dtype, **KINDS[kind], length=1)
+    state = cache_for(x[:1], call).state(0, tensor([1]), prompt=False)
+    wide = replace(call, parameters={name: each.double() for name, each in call.parameters.items()})
+    with torch.no_grad():
+        found = Decoding().run_layer(x[:1], call, state)
+        assert_accurate(found, reference(x[:1], call)[0], reference(x[:1].double(), wide)[0])
+    assert "experts_product" in launched and "experts_sort" not in launched
 
 
 @each_kind

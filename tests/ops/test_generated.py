@@ -470,6 +470,30 @@ def test_causal_conv(case):
 
 
 @generated
+def test_experts(case):
+    """In fp32, since a sum over one expert's few rows gives the rule too little to go by in 16 bits."""
+    tokens, (experts, top) = case.any("tokens", LENGTHS), case.form("experts", ((4, 2), (1, 1), (3, 3)))
+    hidden, inner = case.form("sizes", ((24, 16), (1, 1), (37, 70)))
+    shapes = {"x": (tokens, hidden), "weights": (tokens, top), "gate_up": (experts, 2 * inner, hidden)}
+    shapes |= {"down": (experts, hidden, inner)}
+    shapes |= {"gate_up_bias": (experts, 2 * inner), "down_bias": (experts, hidden)} if case.flag("biases") else {}
+    x, *rest = (
+        case.tensor(name, shape, FP32, ("normal",), name == "x" or case.flag(name)) for name, shape in shapes.items()
+    )
+    chosen = case.placed("chosen", case.randint(-1, experts + 1, tokens, top).to(case.form("indices", INDICES)))
+    gating = case.form("activation", ("silu", "gelu_tanh", "clamped_silu")), case.flag("interleaved")
+
+    def ours(*given):
+        options = dict(zip(("gate_up_bias", "down_bias"), given[5:], strict=False))
+        return ops.experts(*given[:5], **options, activation=gating[0], interleaved=gating[1])
+
+    def plain(*given):
+        return reference.experts(*(*given, None, None)[:7], *gating)
+
+    case.check(ours, plain, x, chosen, *rest, kernels=("experts_product", "experts_gate_backward"))
+
+
+@generated
 def test_gated_delta_rule(case):
     """In fp32. With 16 bits the kernels round the state for each product, which `test_recurrent.py` bounds."""
     batch, length = case.any("rows", (2, 1)), case.any("tokens", LENGTHS)

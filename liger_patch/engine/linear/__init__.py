@@ -10,3 +10,4 @@ from liger_patch.engine.linear.group import Group as Group
 from liger_patch.engine.linear.lora import LoRA as LoRA
 from liger_patch.engine.linear.protocol import Linear as Linear
 from liger_patch.engine.linear.protocol import Pending as Pending
+from liger_patch.engine.linear.stack import Stacked as Stacked

@@ -9,6 +9,7 @@ from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
+from transformers.utils import output_capturing
 
 from liger_patch.hf.compat import hub_kernels, trl
 from liger_patch.hf.compat.classes import is_attached, runs_ours, stock_class, unwrapped
@@ -147,6 +148,11 @@ def _changes_no_value(hook: Any) -> bool:
     """With gradient checkpointing, transformers and PEFT hook the embedding to make its output require a gradient."""
     ask_for_gradients = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
     return _only_records(hook) or (ask_for_gradients and hook.__module__.startswith(("transformers.", "peft.")))
+
+
+def is_collected(output: str) -> bool:
+    """Whether transformers' hooks are collecting this kind of output in the call that is running."""
+    return output in (output_capturing._active_collector.get() or ())
 
 
 def _only_records(hook: Any) -> bool:

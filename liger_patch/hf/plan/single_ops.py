@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from liger_patch.hf.read import experts
 from liger_patch.hf.read.delta import SILU
 from liger_patch.hf.read.mlp import unknown_activation
 from liger_patch.hf.read.module import is_number
@@ -16,22 +17,11 @@ def of_mlp(module: Any) -> str | None:
     return unknown_activation(module)
 
 
-def of_experts(module: Any) -> str | None:
-    name = getattr(getattr(module, "config", None), "_experts_implementation", "auto")
-    if name not in ("grouped_mm", "batched_mm", "auto"):
-        return f"the model was loaded with experts_implementation={name!r}"
-    return None if is_clamped(module) else unknown_activation(module)
-
-
-def is_clamped(experts: Any) -> bool:
-    return "limit" in experts.__dict__
-
-
 def of_gated_norm(module: Any) -> str | None:
     name = getattr(module, "activation", "silu")
     return None if name in SILU else f"there is no kernel for its activation, {name}"
 
 
 def of_module(part: str, module: Any) -> str | None:
-    decide = {"rms_norm": of_norm, "mlp": of_mlp, "experts": of_experts, "gated_norm": of_gated_norm}.get(part)
+    decide = {"rms_norm": of_norm, "mlp": of_mlp, "experts": experts.unusual, "gated_norm": of_gated_norm}.get(part)
     return decide(module) if decide else None

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from liger_patch.engine.run import Unsupported
 from liger_patch.hf.read.module import Reader, dropout_share, full_name, require_plain
 
 _CLASSES = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
+PARAMETER_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 _DORA = "peft.tuners.lora.variants.DoraLinearVariant"
 _verdicts: dict[Any, str | None] = {}
 
@@ -24,31 +26,52 @@ def is_lora(module: nn.Module) -> bool:
     return full_name(module) in _CLASSES
 
 
-def adapted(reader: Reader, name: str, module: Any, base: Linear) -> Linear | LoRA:
+def is_any_lora(module: nn.Module) -> bool:
+    return full_name(module) in (*_CLASSES, PARAMETER_WRAPPER)
+
+
+def count(tensors: Iterable[str]) -> int:
+    """How many adapters a description has, by the names of its tensors."""
+    return sum(name.endswith(".lora_A.weight") for name in tensors)
+
+
+def active_adapter(reader: Reader, name: str, module: Any) -> str | None:
+    """The key of the one adapter that a call of PEFT's `module` would apply, or None if it would apply none."""
     if not reader.fuses_lora:
         raise SwitchedOff(f"{name} has an adapter, and lora=False")
     require_plain(name, module, type(module))
-    children = module._modules
-    active = [key for key in module.active_adapters if key in children["lora_A"]._modules]
+    active = [key for key in module.active_adapters if key in module._modules["lora_A"]._modules]
     if module.disable_adapters and module.merged:
         raise Unsupported(f"{name} has yet to unmerge its disabled adapter")
     if module.disable_adapters or module.merged or not active:
-        return base
+        return None
     if len(active) > 1:
         raise Unsupported(f"{name} has several active adapters", "activate one, or merge the others")
-    if (variant := module.lora_variant.get(key := active[0])) is not None and full_name(variant) != _DORA:
-        raise Unsupported(f"{name} is a {type(variant).__name__}", "use plain LoRA or DoRA")
-    a, b = (_matrix(reader, f"{name}.{kind}", children[kind]._modules[key]) for kind in ("lora_A", "lora_B"))
+    return active[0]
+
+
+def factors(reader: Reader, name: str, module: Any, key: str) -> tuple[str, str, float]:
+    """The names of A and of B, and the scale."""
+    a, b = (_matrix(reader, f"{name}.{kind}", module._modules[kind]._modules[key]) for kind in ("lora_A", "lora_B"))
     if type(scale := module.scaling[key]) not in (int, float) or not scale:
         raise Unsupported(f"the adapter of {name} has a scale that is zero or not a plain number")
+    return a, b, float(scale)
+
+
+def adapted(reader: Reader, name: str, module: Any, base: Linear) -> Linear | LoRA:
+    if (key := active_adapter(reader, name, module)) is None:
+        return base
+    if (variant := module.lora_variant.get(key)) is not None and full_name(variant) != _DORA:
+        raise Unsupported(f"{name} is a {type(variant).__name__}", "use plain LoRA or DoRA")
+    children, (a, b, scale) = module._modules, factors(reader, name, module, key)
     share = dropout_share(f"{name}.lora_dropout", children["lora_dropout"]._modules[key])
     if variant is None:
         _require_our_formula(module, key, (type(module).forward,))
-        return LoRA(base, a, b, float(scale), share)
+        return LoRA(base, a, b, scale, share)
     magnitude = children["lora_magnitude_vector"]._modules[key]
     require_plain(f"{name}.magnitude", magnitude, type(magnitude))
     _require_our_formula(module, key, (type(module).forward, type(variant).forward, type(magnitude).forward))
-    lora = LoRA(base, a, b, float(scale), share if module.training else 0.0)
+    lora = LoRA(base, a, b, scale, share if module.training else 0.0)
     return DoRA(lora, reader.tensor(f"{name}.magnitude", magnitude, "weight"))
 
 
