@@ -26,20 +26,24 @@ _compiled: set[tuple[Any, ...]] = set()
 class Adapted(NamedTuple):
     """LoRA on each of a launch's weights, all of one rank."""
 
-    hidden: Tensor  # the low-rank activations, side by side
+    hidden: Tensor  # the low-rank activations side by side, from the launch just before, on the same input
     matrices: Sequence[Tensor]  # B
     scale: float
 
 
 @triton.jit
+def _b(b: tl.tensor, columns: tl.tensor, width: tl.tensor, RANK: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    rank = tl.arange(0, PADDED)[:, None]
+    return tl.load(b + columns * RANK + rank, (columns < width) & (rank < RANK), 0)
+
+
+@triton.jit
 def _adapter(
-    hidden: tl.tensor, b: tl.tensor, rows: tl.tensor, columns: tl.tensor, count: tl.tensor, width: tl.tensor,
-    RANK: tl.constexpr, PADDED: tl.constexpr, LOW: tl.constexpr,
+    hidden: tl.tensor, b: tl.tensor, rows: tl.tensor, count: tl.tensor, RANK: tl.constexpr, LOW: tl.constexpr
 ) -> tl.tensor:
-    rank = tl.arange(0, PADDED)
+    rank = tl.arange(0, b.shape[0])
     low = tl.load(hidden + rows[:, None] * LOW + rank, (rows < count)[:, None] & (rank < RANK), 0)
-    up = tl.load(b + columns * RANK + rank[:, None], (columns < width) & (rank < RANK)[:, None], 0)
-    return tl.dot(low, up.to(low.dtype))
+    return tl.dot(low, b.to(low.dtype))
 
 
 @triton.jit
@@ -78,32 +82,41 @@ def few_rows_linear(
             adapter, low = _chosen(u0, u1, u2, index), hidden + index * RANK
     rows, columns = tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
     starts = tl.minimum(columns, width - 1).to(tl.int64) * INNER
-    if AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
+    if hidden is not None:
+        first_b = _b(adapter, columns, width, RANK, PADDED)
+        if ACTIVATION is not None:
+            second_b = _b(u1, columns, width, RANK, PADDED)
+    elif AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
         lines = starts[:, None] + tl.minimum(tl.arange(0, AHEAD) * 64, INNER - 1)[None, :]
         prefetch(weight + lines)
         if ACTIVATION is not None:
             prefetch(w1 + lines)
-    wait_for_previous_kernel()
+    # The kernel before an adapted one makes `hidden`, and lets this one start only once `x` is there. So the two run
+    # side by side, and `x` is read past the L1 cache, which only a wait refreshes.
+    if hidden is None:
+        wait_for_previous_kernel()
     let_next_kernel_start()
 
     parts, steps = tl.arange(0, WARPS)[:, None, None] * DEPTH, tl.arange(0, DEPTH)
     total, ups = tl.zeros([WARPS, ROWS, COLUMNS], tl.float32), tl.zeros([WARPS, ROWS, COLUMNS], tl.float32)
     for start in range(0, INNER, WARPS * DEPTH):
         across, down = start + parts + steps[None, None, :], start + parts + steps[None, :, None]
-        values = tl.load(x + rows[None, :, None] * INNER + across, (rows < count)[None, :, None] & (across < INNER), 0)
+        inside = (rows < count)[None, :, None] & (across < INNER)
+        values = tl.load(x + rows[None, :, None] * INNER + across, inside, 0, cache_modifier=".cg")
         places = starts[None, None, :] + down
         total = tl.dot(values, tl.load(weight + places, down < INNER, 0).to(values.dtype), total)
         if ACTIVATION is not None:
             ups = tl.dot(values, tl.load(w1 + places, down < INNER, 0).to(values.dtype), ups)
     result = tl.sum(total, 0)
     if hidden is not None:
-        result += scale * _adapter(low, adapter, rows, columns, count, width, RANK, PADDED, LOW)
+        wait_for_previous_kernel()
+        result += scale * _adapter(low, first_b, rows, count, RANK, LOW)
     if b0 is not None:
         result += tl.load(bias + columns, columns < width, other=0).to(tl.float32)[None, :]
     if ACTIVATION is not None:
         up = tl.sum(ups, 0)
         if hidden is not None:
-            up += scale * _adapter(hidden + RANK, u1, rows, columns, count, width, RANK, PADDED, LOW)
+            up += scale * _adapter(hidden + RANK, second_b, rows, count, RANK, LOW)
         if b0 is not None:
             up += tl.load(b1 + columns, columns < width, other=0).to(tl.float32)[None, :]
         result = activate(result, ACTIVATION)[0] * up
