@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import liger_patch
-from benchmarks.harness import WORKLOADS
+from benchmarks.harness import config_of
+from benchmarks.jobs import targets
 
 # Not PEFT, which may import bitsandbytes, and that touches the GPU.
 PRELOAD = (
@@ -21,7 +22,7 @@ PRELOAD = (
 
 def build(workload: dict[str, Any], arm: str) -> Any:
     """The same random bf16 weights in every arm."""
-    config = AutoConfig.for_model(**WORKLOADS["models"][workload["model"]])
+    config = config_of(workload["model"])
     attention = workload.get("stock_attention", "sdpa")
     if arm == "expert" and (config.model_type.startswith("gemma") or workload.get("layout") == "packed"):
         attention = "flex_attention"
@@ -39,7 +40,8 @@ def build(workload: dict[str, Any], arm: str) -> Any:
     if rank := workload.get("lora_rank"):
         from peft import LoraConfig, get_peft_model
 
-        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
+        adapted: Any = targets(workload) if workload.get("lora_on_experts") else {"target_modules": "all-linear"}
+        model = get_peft_model(model, LoraConfig(r=rank, task_type="CAUSAL_LM", **adapted))
     return model
 
 

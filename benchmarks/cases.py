@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from benchmarks import harness
 from benchmarks.harness import WORKLOADS
 from liger_patch import ops, reference
 
@@ -183,12 +184,29 @@ def causal_conv() -> Case:
 
 def gated_delta_rule(rows: int) -> Case:
     """With Qwen3.5-4B's heads."""
+    harness.let_fla_run()
     length, fla = 8192 // rows, peer("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
     q, k = (F.normalize(randn(rows, length, 16, 128, grad=False), dim=-1).requires_grad_() for _ in range(2))
     g, beta = (randn(rows, length, 32, grad=False).sigmoid() for _ in range(2))
     inputs = q, k, (v := randn(rows, length, 32, 128)), (-0.1 * g.float()).requires_grad_(), beta.requires_grad_()
     arms: dict[str, Arm] = {"ours": ops.gated_delta_rule, "fla": lambda *given: fla(*given)[0]}
     return Case(inputs, arms, (2 * q.nbytes + 2 * v.nbytes, 4 * q.nbytes + 3 * v.nbytes))
+
+
+def experts(tokens: int) -> Case:
+    """With Qwen3-30B-A3B's sizes, and every weight trained."""
+
+    def grouped(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        owners, order = chosen.flatten().sort()
+        ends = torch.searchsorted(owners, torch.arange(128, device="cuda"), right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // 8], gate_up.mT, ends).chunk(2, 1)
+        rows = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+        return (rows[order.argsort()].view(tokens, 8, -1) * weights[..., None]).sum(1)
+
+    chosen = torch.rand(tokens, 128, device="cuda").topk(8).indices
+    stacks = ((randn(128, *shape, grad=False) / 40).requires_grad_() for shape in ((1536, 2048), (2048, 768)))
+    inputs, work = (randn(tokens, 2048), chosen, randn(tokens, 8), *stacks), 6 * chosen.numel() * 2048 * 768
+    return Case(inputs, {"ours": ops.experts, "torch": grouped}, operations=(work, 2 * work))
 
 
 def cross_entropy() -> Case:
@@ -232,6 +250,7 @@ CASES: dict[str, Callable[[], Case]] = {
     },
     "causal_conv 8192x8192": causal_conv,
     **{f"gated_delta_rule {rows}x{8192 // rows}, 16/32 of 128": P(gated_delta_rule, rows) for rows in (1, 8)},
+    "experts 4096x2048, 8 of 128 of 768": P(experts, 4096),
     "cross_entropy 4096x128256": cross_entropy,
     **{
         f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))

@@ -55,13 +55,17 @@ def measure(workload: Workload, arm: str) -> dict[str, Any]:
 
 
 def bytes_per_step(model: Any, workload: Workload) -> float:
-    """What the average step must read: every weight but an untied embedding, and the keys and values that it sees.
+    """What the average step must read: the weights that it uses, and the keys and values that it sees.
 
-    A recurrent state is not counted.
+    Of an embedding it uses none, unless that is the head too, and of the experts one token's share. A recurrent state
+    is not counted.
     """
-    config, length = model.config, workload["prompt"] + workload["new_tokens"] / 2
-    weights = sum(each.nbytes for each in model.parameters())
-    weights -= 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
-    seen = sum(min(length, config.sliding_window) if "sliding" in kind else length * ("full" in kind) for kind in kinds)
-    return weights + workload["batch"] * seen * 2 * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    config, length, head = model.config, workload["prompt"] + workload["new_tokens"] / 2, model.lm_head.weight
+    tables = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+    total = -sum(each.nbytes for each in tables if each is not head)
+    for name, each in model.named_parameters():
+        total += each.nbytes * (config.num_experts_per_tok / len(each) if ".experts." in name else 1)
+    for attention in (layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")):
+        seen = min(length, getattr(attention, "sliding_window", None) or length)
+        total += workload["batch"] * seen * 2 * config.num_key_value_heads * attention.head_dim * model.dtype.itemsize
+    return total

@@ -3,6 +3,7 @@
 import concurrent.futures
 import datetime
 import importlib.metadata
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -17,6 +18,21 @@ WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 PACKAGES = ["torch", "triton", "transformers", "peft", "trl", "bitsandbytes"]
 PACKAGES += ["liger-kernel", "unsloth", "adasplash", "entmax", "fla-core"]
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking for a GPU does not spoil later forks
+
+
+def config_of(model: str, **changes: Any) -> Any:
+    from transformers import AutoConfig
+
+    settings = WORKLOADS["models"][model] | changes
+    if pattern := settings.pop("layer_pattern", None):
+        settings["layer_types"] = [pattern[index % len(pattern)] for index in range(settings["num_hidden_layers"])]
+    return AutoConfig.for_model(**settings)
+
+
+def let_fla_run() -> None:
+    """It refuses Hopper with Triton 3.4 to 3.7.0, which may miscompile one of its tiles. Its time is the same."""
+    if importlib.util.find_spec("fla"):
+        vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 
 
 def require_gpu() -> None:

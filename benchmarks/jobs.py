@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
 
 import liger_patch
 from benchmarks import harness
@@ -35,7 +35,7 @@ def checkpoint(job: Job) -> Path:
     folder = Path(tempfile.gettempdir(), "liger-jobs", job["model"])
     if (stamp := folder / "written.json").exists() and json.loads(stamp.read_text()) == settings:
         return folder
-    config = AutoConfig.for_model(**settings, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = harness.config_of(job["model"], pad_token_id=0, bos_token_id=1, eos_token_id=2)
     torch.manual_seed(0)
     with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -47,6 +47,12 @@ def checkpoint(job: Job) -> Path:
     return folder
 
 
+def targets(job: Job) -> dict[str, list[str]]:
+    if job.get("lora_on_experts"):
+        return {"target_modules": LINEARS[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    return {"target_modules": LINEARS}
+
+
 def load(job: Job, arm: str) -> Any:
     folder, rank = str(checkpoint(job)), job.get("lora_rank")
     if arm == "unsloth":
@@ -54,7 +60,9 @@ def load(job: Job, arm: str) -> Any:
 
         how = {"load_in_4bit": job.get("bits") == 4, "full_finetuning": not rank, "dtype": torch.bfloat16}
         model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=2048, **how)
-        return FastLanguageModel.get_peft_model(model, rank, LINEARS, lora_alpha=rank) if rank else model
+        return FastLanguageModel.get_peft_model(model, r=rank, lora_alpha=rank, **targets(job)) if rank else model
+    if arm != "ours" and "qwen3.5" in job["model"]:
+        harness.let_fla_run()
     options: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": DEVICE}
     if job.get("bits") == 4:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -96,7 +104,7 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
     else:
         settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
     if (rank := job.get("lora_rank")) and arm != "unsloth":
-        arguments["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=LINEARS)
+        arguments["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=rank, **targets(job))
     columns = datasets.table.InMemoryTable.from_pylist(records(job, model.config.vocab_size))
     data, name = datasets.Dataset(columns, fingerprint="0" * 16), job["trainer"].upper()
     config = getattr(trl, f"{name}Config")(**settings)

@@ -32,6 +32,7 @@ KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "jobs": (jobs.measure, ("stock", "liger", "unsloth", "ours"), WORKLOADS["jobs"]),
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
     "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
+    "largest": (apart(training.measure), ("ours",), WORKLOADS["largest"]),
     "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),
     "longest": (apart(training.longest), TRAINING_ARMS, WORKLOADS["longest"]),
     "trainer": (apart(trainer.measure), ("stock", "liger", "ours"), WORKLOADS["trainer"]),
