@@ -60,8 +60,8 @@ FAULTS = {
     ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),
-        ("kernels.experts.mix", "kernels.experts.mix_backward"),
-        lambda given, _: {"places": given["places"].flip(1)},  # each of a token's two experts gets the other's weight
+        ("kernels.experts.sort",),
+        lambda given, _: {"routing": given["routing"]._replace(shares=given["routing"].shares.flip(1))},
     ),
 }
 

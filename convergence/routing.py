@@ -3,23 +3,22 @@
 Rounding decides between two experts whose scores nearly tie, and one such choice moves a run as far as a wrong formula
 would. Only the choice is replayed: the scores and their gradients are each run's own. What a run would have chosen is
 kept too, and judged by `regret`.
-
-`topk` is intercepted in torch's dispatcher, below autograd and alike on every device. A `TorchFunctionMode`, or a hook
-on the routers, would make the patched model give up the paths that the run is there to test.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from liger_patch.hf.check.routing import choosing
+
 
 class Choice(NamedTuple):
-    """One call of `topk`, by a router or by the balancing loss."""
+    """One choice, by a router or by the balancing loss."""
 
     scores: Tensor  # [tokens, experts]
     own: Tensor  # [tokens, top]: what these scores select
@@ -66,7 +65,7 @@ class Routing:
             current.choices.append(Choice(scores.clone(), own, taken))
             return taken
 
-        with _choosing(choose):
+        with choosing(choose):
             yield
         if true and len(current.choices) < len(true.choices):
             raise RuntimeError(f"the model chose experts {len(current.choices)} times, and stock {len(true.choices)}")
@@ -78,7 +77,7 @@ class Routing:
             alike = [each for each in self.passes[-1].choices if each.scores.shape == scores.shape]
             return min(alike, key=lambda each: (each.scores - scores).abs().sum().item()).taken
 
-        return _choosing(choose)
+        return choosing(choose)
 
     def regret(self) -> float:
         """How much worse the run's own choices are than the truth's, by the truth's scores.
@@ -94,21 +93,3 @@ class Routing:
                 scores = true.real(best.scores)
                 losses.append((scores.gather(1, wanted) - scores.gather(1, got)).sum(1).abs())
         return torch.cat(losses).mean().sqrt().item()
-
-
-@contextlib.contextmanager
-def _choosing(choose: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
-    """`topk` on rows of scores returns the indices that `choose` makes of those scores and of its own indices."""
-
-    def topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-        scores = scores.detach()
-        values, own = scores.new_empty(0), scores.new_empty(0, dtype=torch.long)
-        torch.topk(scores, k, dim, largest, sorted, out=(values, own))  # another overload, which is still torch's
-        if not (scores.is_floating_point() and scores.dim() == 2 and dim in (1, -1)):
-            return values, own
-        taken = choose(scores, own).clone()
-        return scores.gather(1, taken), taken
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("topk", topk, "BackendSelect")
-        yield

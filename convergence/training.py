@@ -50,8 +50,9 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
         if "lora_" not in name and parameter.is_floating_point():  # PEFT keeps its adapters in fp32
             parameter.data = parameter.data.to(DTYPES[precision])
     initial = copy.deepcopy(model) if method.preference else None
+    graphs = method.cuda_graphs and not (truth and truth.routing.passes[0].choices)  # which would not be replayed
     if patched:
-        patch(model, strict=True, cuda_graphs=method.cuda_graphs)
+        patch(model, strict=True, cuda_graphs=graphs)
     optimizer = torch.optim.AdamW(masters, scale.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1), scale.steps - n) / scale.steps)
 
@@ -87,7 +88,7 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
             with torch.no_grad():
                 torch._foreach_copy_(parameters, masters)
     unseen = patched and len(fused) < len(steps) * layers
-    graphed = unseen and method.cuda_graphs and scale.device == "cuda"
+    graphed = unseen and graphs and scale.device == "cuda"
     if unseen and not graphed:
         fallbacks.append("the fused layer did not run in every step")
     after = _evaluate(model, held_out, routing)

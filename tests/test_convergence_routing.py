@@ -47,7 +47,7 @@ def test_replaying_keeps_the_fused_loss_and_drops_the_padding(launched, monkeypa
     ours = training.train(ROW, "fp32", True, ONE_STEP, truth)
     step = ours.routing.passes[1]
     assert len(step.choices[0].own) == step.mask.sum() < step.mask.numel()
-    assert not ours.fallbacks and "experts_mix_backward" in launched
+    assert not ours.fallbacks and "experts_route_backward" in launched
     assert max(training.distances(ours, truth).values()) < 1e-3
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from liger_patch.hf import patch, unpatch
 from liger_patch.hf.check import verdict
 from liger_patch.hf.check.errors import Unfinished
-from liger_patch.hf.check.routing import Routing
+from liger_patch.hf.check.routing import Routing, choosing
 from liger_patch.hf.check.verdict import Errors
 from liger_patch.hf.check.workload import Workload, padding, without_dropout
 
@@ -47,7 +47,7 @@ def _on_batch(
     def judge(precision: torch.dtype) -> dict[str, Any]:
         name, nudged = str(precision).removeprefix("torch."), precision == torch.float32
         progress(f"patched, {name}")
-        patch(work.model)
+        patch(work.model, cuda_graphs=not reference.choices)  # a graph would keep its own choice of experts
         try:
             if work.real.is_cuda:  # a small model trains on CUDA graphs from its second step on
                 _step(work, reference.routing(), lambda name, gradient: None)
@@ -116,7 +116,7 @@ def _step(work: Workload, routing: Routing, take: Callable[[str, Tensor], None])
     with contextlib.ExitStack() as hooks:
         for name, parameter in trained:
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(arrived, name)))
-        with contextlib.nullcontext() if routing.given == [] else routing:  # a dense model runs unwatched
+        with contextlib.nullcontext() if routing.given == [] else choosing(routing.choose):
             loss = work.loss()
         (LOSS_SCALE * loss).backward()
     return loss.item()
