@@ -19,6 +19,8 @@ def upload(values: Any, device: torch.device) -> Tensor:
 class Batch:
     """Takes the place of the attention mask for one call without a cache. Its arrays are numpy's, `[B,S]`."""
 
+    sees_ahead = False  # attention is bidirectional
+
     def __init__(self, shape: tuple[int, int], device: torch.device, real: Any, starts: Any) -> None:
         """`real` is None without padding. `starts` is where each token's document starts, or None for one a row."""
         self.shape, self.device, self.real, self.starts = shape, device, real, starts
@@ -36,9 +38,13 @@ class Batch:
         """How many real tokens each row has."""
         return upload(self.before[:, -1], self.device)
 
+    def document_ends(self) -> Any:
+        """Where each token's document ends."""
+        return np.stack([row.searchsorted(row, "right") for row in self.starts])
+
     def fully_masked(self, window: int | None) -> Any:
         """The positions that see no key."""
-        lo, hi = self._ranges(window)
+        lo, hi = self._among_keys(*self._causal(window))
         return lo >= hi
 
     def drop_padding(self, needed: Any, owners: Any = None) -> None:
@@ -68,18 +74,24 @@ class Batch:
         if self.real is None and self.starts is None:  # made on the device, so that a dense batch waits for nothing
             hi = torch.arange(1, length + 1 + -length % 8, dtype=torch.int32, device=self.device)
             return torch.stack([(hi - window).clamp(min=0), hi], 1)[:length].expand(batch, 1, -1, -1)  # type: ignore[operator]
-        ranges = np.stack(self._ranges(window), 2).astype(np.int32)
+        return self.mask_between(*self._causal(window))
+
+    def mask_between(self, lo: Any, hi: Any) -> Tensor:
+        """The compact mask in which each query sees the real tokens between these places of its row."""
+        ranges = np.stack(self._among_keys(*(np.broadcast_to(x, self.shape) for x in (lo, hi))), 2).astype(np.int32)
         ranges = ranges if self.token_index is None else ranges.reshape(1, -1, 2)[:, self.token_index]
         # Rows start 64 bytes apart, or Triton would compile a second kernel for the lengths at which they do not.
         queries = ranges.shape[1]
         return upload(np.pad(ranges, ((0, 0), (0, -queries % 8), (0, 0))), self.device)[:, None, :queries]
 
-    def _ranges(self, window: int | None) -> tuple[Any, Any]:
+    def _causal(self, window: int | None) -> tuple[Any, Any]:
         hi = np.broadcast_to(np.arange(1, self.shape[1] + 1), self.shape)
-        lo = np.maximum(0 if self.starts is None else self.starts, hi - (window or self.shape[1]))
+        return np.maximum(0 if self.starts is None else self.starts, hi - (window or self.shape[1])), hi
+
+    def _among_keys(self, lo: Any, hi: Any) -> tuple[Any, ...]:
         if self.real is None:
             return lo, hi
-        return self.origins + np.take_along_axis(self.before, lo, 1), self.origins + self.before[:, 1:]
+        return tuple(self.origins + np.take_along_axis(self.before, x, 1) for x in (lo, hi))
 
     def flattened(self, x: Tensor) -> Tensor:
         """`[1 or B,S,...]` as `[1,kept,...]`."""

@@ -15,9 +15,12 @@ from liger_patch import kernels, registry
 
 
 def find_owners(tokens: Any, positions: Any, real: Any) -> Any:
-    """For each place in the `[B,S]` batch, the flat index of the place that computes it. No row has holes."""
+    """For each place in the `[B,S]` batch, the flat index of the place that computes it. No row has holes.
+
+    `positions` may have several axes, in front.
+    """
     (rows, length), firsts, counts = real.shape, real.argmax(1), real.sum(1)
-    pairs = np.stack(np.broadcast_arrays(tokens, positions), 2)
+    pairs = np.stack(np.broadcast_arrays(tokens, *(positions if positions.ndim == 3 else [positions])), 2)
     texts = [pairs[row, firsts[row] : firsts[row] + counts[row]] for row in range(rows)]
     # In sorted order, no earlier text shares more with a text than the one just before it does.
     order, found = sorted(range(rows), key=lambda row: texts[row].tobytes()), np.arange(real.size).reshape(rows, length)

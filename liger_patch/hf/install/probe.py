@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.families import Family, decoder_of, has_experts
 from liger_patch.hf.modules.masks import BUILDERS
-from liger_patch.hf.plan import recurrence
-from liger_patch.hf.read.inputs import CACHE_NAMES
+from liger_patch.hf.plan import query_scale, recurrence
+from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES
 
 _OUTER = {
     "tie_word_embeddings": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True,
@@ -56,12 +57,15 @@ def shrunk(config: Any) -> Any:
     changes |= {name: [kind[place] for kind in kinds] for place, name in enumerate(lists)}
     changes |= {"num_hidden_layers": len(kinds)} | ({"num_kv_shared_layers": len(kinds) // 2} if shares else {})
     changes["intermediate_size"] = [24] * len(kinds) if isinstance(vars(tiny).get("intermediate_size"), list) else 24
-    if both_ways := getattr(tiny, "use_bidirectional_attention", None):  # it would take attention out of the check
-        changes["use_bidirectional_attention"] = False if both_ways is True else None
+    if tiny.model_type in ("gemma", "gemma2"):  # whose masks ignore it, so it would take attention out of the check
+        changes["use_bidirectional_attention"] = None
+    if tiny is not whole and whole.model_type.startswith("gemma4"):  # which looks it up in place of an image's tokens
+        changes["pad_token_id"] = 0
     if hasattr(tiny, "mlp_only_layers"):
         changes["mlp_only_layers"] = [0] if has_experts(tiny) else [*range(len(kinds))]
-    if hasattr(getattr(whole, "vision_config", None), "depth"):
-        whole.vision_config.depth = 1
+    for tower in filter(None, (getattr(whole, name, None) for name in ("vision_config", "audio_config"))):
+        for name in {"depth", "num_hidden_layers"} & vars(tower).keys():
+            setattr(tower, name, 1)
     for target, values in ((whole, _OUTER), (tiny, _OUTER | changes)):
         for name, value in values.items():
             setattr(target, name, value)
@@ -71,8 +75,9 @@ def shrunk(config: Any) -> Any:
 def build(config: Any, family: Family) -> Any:
     """Built without storage and filled from a private generator, so that the user's random state is not touched."""
     with torch.device("meta"):
-        causal = family.cls("ForCausalLM")
-        model = causal(config.get_text_config()) if causal else family.cls("ForConditionalGeneration")(config)
+        causal, text = family.cls("ForCausalLM"), config.get_text_config()
+        alone = causal and (text is config or family.needs_padding)  # else we also run the model around the decoder
+        model = causal(text) if alone else family.cls("ForConditionalGeneration")(config)
     generator = torch.Generator().manual_seed(0)
     for module in (decoder_of(model), model.lm_head):  # a vision tower stays without storage
         for tensor in (*module.to_empty(device="cpu").float().parameters(), *module.buffers()):
@@ -127,7 +132,10 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     )
     alike = tokens.where(position > 4, tokens[:1])
     batches += ({"input_ids": alike, "labels": alike},)  # shares a prefix
+    if query_scale.first_scaled(decoder_of(model).config):
+        batches += ({"labels": tokens, "position_ids": batches[0]["position_ids"]},)
     outputs = [model(**{"input_ids": tokens, "use_cache": False} | batch) for batch in batches]
+    outputs += _with_an_image(model, tokens, real)
     loss: Any = sum(output.loss for output in outputs)
     parameters = [each for each in model.parameters() if each.requires_grad and not each.is_meta]
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
@@ -138,6 +146,32 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
         continued = model(input_ids=tokens[:, 5:], **{name: cache}).logits
         trained = [_in_training(model, tokens)] if also_training else []
     return [loss.detach(), logits[0][:, :-1], logits[1], logits[2][real], continued, *gradients, *trained]
+
+
+def _with_an_image(model: Any, tokens: Tensor, real: Tensor) -> list[Any]:
+    """The output of a padded batch with an image's masks, positions and features, if the model takes any of those."""
+    config, outer = model.config, model.base_model
+    types = [name for name in TOKEN_TYPES if name in inspect.signature(model.forward).parameters]
+    if "language_model" not in outer._modules or not types:
+        return []
+    image = torch.zeros_like(real)
+    image[0, 3:7] = True
+    labels = tokens.masked_fill(~real | (real.cumsum(1) == 1), -100)
+    batch = {"attention_mask": real.long(), "labels": labels, "use_cache": False, types[0]: image.long()}
+    if not hasattr(outer, "get_rope_index"):
+        return [model(tokens, **batch)]
+    side, features = 2 * config.vision_config.spatial_merge_size, model.lm_head.weight[:4]
+    batch |= {"pixel_values": features, "image_grid_thw": torch.tensor([[1, side, side]])}
+    before = config.image_token_id, config.video_token_id
+    config.image_token_id, config.video_token_id = 1, 32  # ids that the text lacks, the first within the vocabulary
+    seen: Any = BaseModelOutputWithPooling(pooler_output=features)
+    seen.deepstack_features = [features.flip(0)]
+    outer.visual.forward = lambda *_, **__: seen  # the tower has no storage
+    try:
+        return [model(tokens.masked_fill(tokens == 1, 2).masked_fill(image, 1), **batch)]
+    finally:
+        config.image_token_id, config.video_token_id = before
+        del outer.visual.forward
 
 
 def _in_training(model: Any, tokens: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from liger_patch.hf.compat.inspection import needs_no_switch
 from liger_patch.hf.compat.provenance import callees
 from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.compat.trl import distilling_trainer
-from liger_patch.hf.modules import cacheless, dense_masks, masks, trl
-from liger_patch.hf.plan import attention, flash, layer, packing, padding, recurrence
+from liger_patch.hf.modules import cacheless, deepstack, dense_masks, masks, trl
+from liger_patch.hf.modules.two_way import Deferred
+from liger_patch.hf.plan import attention, direction, flash, layer, packing, padding, query_scale, recurrence
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
 from liger_patch.hf.plan.state import State, new_plan, state_of
@@ -49,14 +50,19 @@ def members(
             return (compact if _compiles_with_compact_masks(self, arguments) else stock.forward)(self, *args, **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             return stock.forward(self, *args, **kwargs)  # which raises
-        call, state = call or _own_call(self), state_of(self)
+        call, state = call or own_call(self), state_of(self)
         call.structure, state.last = state.structure(self), call.plan
+        arguments = deepstack.with_places(stock, self, call, arguments)
         if call.decoding is not None:
+            if isinstance(made := arguments.get("attention_mask"), Deferred):
+                arguments["attention_mask"] = made.on(made.padding)
             return compact(call.decoding.decoder(self), **arguments, **{KEYWORD: call})
         if torch.is_grad_enabled():
             state.release(training=False)
         fallback = layer.of_graphs(self, call.structure, state.graphs.given_up, cuda_graphs)
-        call.graphs = None if fallback else ForwardPass(state.graphs, layer.unwatched(self, call.structure, arguments))
+        watched = fallback or isinstance(arguments.get(deepstack.MASK), torch.Tensor)
+        unwatched = 0 if watched else layer.unwatched(self, call.structure, arguments)
+        call.graphs = None if fallback else ForwardPass(state.graphs, unwatched)
         try:
             output = _run(self, call, state, arguments, stock.forward, compact)
             if call.graphs is not None:
@@ -95,11 +101,13 @@ def members(
         "_liger_shares_prefixes": shares_prefixes and bool(drops_padding),
         "_liger_any_shape": any_shape,
         "_liger_mask_positions": mask_positions,
+        "_liger_parameters": parameters,
         **checkpointing.MEMBERS,
+        **deepstack.members(stock),
     }
 
 
-def _own_call(decoder: Any) -> Call:
+def own_call(decoder: Any) -> Call:
     call = Call(new_plan(decoder))
     if trainer := distilling_trainer():
         call.ignores_padding = True
@@ -109,20 +117,27 @@ def _own_call(decoder: Any) -> Call:
 
 def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stock: Any, compact: Any) -> Any:
     plan, config, structure = call.plan, decoder.config, call.structure
-    call.not_causal = structure.causality or attention.of_direction(config, arguments)
+    made = mask if isinstance(mask := arguments.get("attention_mask"), Deferred) else None
+    arguments = arguments if made is None else arguments | {"attention_mask": made.padding}
+    not_causal = structure.causality or attention.of_direction(config, arguments)
+    two_way = not_causal is not None and direction.is_two_way(decoder, structure, arguments)
+    call.not_causal = None if two_way else not_causal
+    call.unfused = query_scale.of_call(config, arguments, call.inputs)
     fallback = layer.of_machine(decoder, structure, arguments) or attention.of_implementation(config)
     fallback = fallback or structure.attention
     fallback = fallback or attention.of_masked_rows(decoder, arguments, call.inputs, state.labels_hidden)
-    spares_cache = not (fallback or call.not_causal) and padding.spares_cache(decoder, call, arguments)
+    spares_cache = not (fallback or call.not_causal) and padding.spares_cache(decoder, call, arguments, two_way)
     fallback = fallback or flash.of_call(decoder, arguments, call.inputs)
     unusual = fallback or call.not_causal or (None if decoder._liger_any_shape else expected("the family keeps it"))
     unusual = unusual or (None if spares_cache else padding.of_shapes(decoder, arguments))
     if unusual is None:
-        return cacheless.run(decoder, compact, call, state, arguments, as_if_cached=spares_cache)
+        return cacheless.run(decoder, compact, call, state, arguments, spares_cache and made is None, made, two_way)
 
     plan.decide("padding_free", expected(unusual.why, unusual.remedy))
     plan.count(tokens_of(arguments), arguments.get("attention_mask"))
-    packing.check(decoder, arguments, structure.is_recurrent, our_masks=not (fallback or call.not_causal))
+    arguments = arguments if made is None else arguments | {"attention_mask": made.dense()}
+    call.not_causal = not_causal
+    packing.check(decoder, arguments, structure.is_recurrent, our_masks=not (fallback or not_causal))
     if structure.is_recurrent and (cache_of(arguments) is not None or padding.builds_cache(decoder, arguments)):
         call.graphs = None
         plan.decide("graphs", recurrence.GRAPHS)
@@ -132,7 +147,11 @@ def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stoc
             decoder = shallow_copy(decoder, _modules=structure.stock_children)
         return stock(decoder, **arguments)
     call.starts_cache, arguments = is_empty(cache_of(arguments)), arguments | {KEYWORD: call}
-    if (mask := dense_masks.given(decoder, arguments, causal=call.not_causal is None)) is not None:
+    if two_way and (batch := cacheless.starting_a_cache(decoder, arguments)) is not None:
+        call.not_causal = None
+        return compact(decoder, **arguments | {"attention_mask": batch})
+    from_padding = made is not None or not decoder._liger_any_shape
+    if (mask := dense_masks.given(decoder, arguments, not_causal is None, from_padding)) is not None:
         return stock(decoder, **arguments | {"attention_mask": mask})
     return (stock if call.not_causal else compact)(decoder, **arguments)
 

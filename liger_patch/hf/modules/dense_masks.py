@@ -11,8 +11,11 @@ from liger_patch.hf.read.inputs import cache_of, may_wait_for, tokens_of
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
-def given(decoder: Any, arguments: dict[str, Any], causal: bool) -> Any:
-    """The decoder's `attention_mask` with compact masks in it, or None if it has no dense one that can be."""
+def given(decoder: Any, arguments: dict[str, Any], causal: bool, from_padding: bool) -> Any:
+    """The decoder's `attention_mask` with compact masks in it, or None if it has no dense one that can be.
+
+    `from_padding` says that a multimodal model made it from padding, whose fully masked rows the plan has seen to.
+    """
     mask, tokens = arguments.get("attention_mask"), tokens_of(arguments)
     if not (isinstance(mask, dict) or _is_dense(mask)) or not isinstance(tokens, Tensor):
         return None
@@ -29,8 +32,7 @@ def given(decoder: Any, arguments: dict[str, Any], causal: bool) -> Any:
     def converted(own: Any) -> Any:
         if own is None:
             return tokens.new_empty(len(tokens), 1, tokens.shape[1], 0, dtype=torch.int32) if causal else None
-        # A multimodal model made it from the caller's padding, whose fully masked rows the plan has seen to.
-        return compact(own, tokens, masked_rows=not decoder._liger_any_shape)
+        return compact(own, tokens, masked_rows=from_padding)
 
     return mask | {kind: converted(own) for kind, own in mask.items() if kind in _ATTENTION_KINDS}
 

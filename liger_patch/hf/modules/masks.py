@@ -1,7 +1,6 @@
 """The compact mask: int32 `[B,1,Q,2]`, each query's range of keys; `[B,1,Q,0]` stands for plain causal attention.
 
-It is a 4-D tensor because transformers hands those through untouched. The model's config is never switched to our
-implementation, since other models may share it: the mask functions get a stand-in that names ours.
+It is a 4-D tensor because transformers hands those through untouched.
 """
 
 from collections.abc import Callable
@@ -13,11 +12,14 @@ from torch import Tensor
 from transformers import masking_utils
 
 from liger_patch.engine.batch import Batch, upload
+from liger_patch.hf.compat.configs import ConfigNaming
+from liger_patch.hf.modules import two_way
 from liger_patch.hf.plan import packing
 from liger_patch.hf.read.attention import loaded_with_flash
 from liger_patch.hf.read.inputs import CACHE_NAMES, cache_of, is_compact, is_empty, may_wait_for, restarts
 
-BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_TWO_WAY = ("create_bidirectional_mask", "create_bidirectional_sliding_window_mask")
+BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask", *_TWO_WAY)
 # Any other argument that is set shapes the mask in a way that ranges cannot describe.
 _UNDERSTOOD = ("config", "inputs_embeds", "attention_mask", "position_ids", "is_first_iteration", *CACHE_NAMES)
 
@@ -33,12 +35,15 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
     """Call one of transformers' mask builders so that it makes a compact mask where one will do."""
     config = arguments["config"]
     understood = all(name in _UNDERSTOOD or value is None for name, value in arguments.items())
+    understood = understood and builder.__name__ not in _TWO_WAY
     if isinstance(batch := arguments.get("attention_mask"), Batch):
-        if not understood:
+        if not (understood or batch.sees_ahead):
             raise RuntimeError(f"{builder.__name__} needs more than key ranges; patch with attention=False")
         if batch.starts is not None and arguments.get("position_ids") is None and not loaded_with_flash(config):
             batch.starts = None  # GPT-OSS does not look for packed documents in every release
             packing.warn(packing.NO_PACKING)
+        if batch.sees_ahead:
+            return two_way.build(builder, batch, arguments)
         return batch.mask(config.sliding_window if "sliding" in builder.__name__ else None)
     if not understood or not getattr(config, "is_causal", True):
         return builder(**arguments)
@@ -54,7 +59,7 @@ def build(builder: Callable[..., Any], **arguments: Any) -> Any:
             packable = True
         else:
             packing.warn(packing.MASK_OR_CACHE)
-    return builder(**arguments | {"config": _NamingOurs(config, positions if packable else None)})
+    return builder(**arguments | {"config": ConfigNaming(config, "liger", positions if packable else None)})
 
 
 def recurrent(builder: Callable[..., Any], **arguments: Any) -> Any:
@@ -68,21 +73,6 @@ def recurrent(builder: Callable[..., Any], **arguments: Any) -> Any:
         return real
     mask = build(masking_utils.create_causal_mask, **arguments)
     return mask if is_compact(mask) and mask.shape[3] else None
-
-
-class _NamingOurs:
-    """A config in all but its attention implementation. It also carries the positions that mark packed documents."""
-
-    _attn_implementation = "liger"
-
-    def __init__(self, config: Any, packed_positions: Tensor | None) -> None:
-        self.config, self.packed_positions = config, packed_positions
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.config, name)
-
-    def get_text_config(self, *_: Any, **__: Any) -> "_NamingOurs":
-        return self
 
 
 def _mask(**call: Any) -> Tensor:

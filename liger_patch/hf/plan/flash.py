@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_patch.hf.plan.decisions import Fallback, logged
+from liger_patch.hf.plan.packing import form_of
 from liger_patch.hf.plan.padding import builds_cache
 from liger_patch.hf.read.attention import loaded_with_flash
 from liger_patch.hf.read.inputs import HostInputs, cache_of, is_matrix, may_wait_for, restarts, tokens_of
@@ -31,7 +32,8 @@ def _difference(decoder: Any, arguments: dict[str, Any], inputs: HostInputs | No
         arguments.get("cu_seq_lens_q"),
     )
     reach, compiling = bool(decoder._liger_mask_positions), torch.compiler.is_compiling()
-    if lengths is not None and not (is_matrix(positions) and decoder._liger_any_shape and reach):
+    followed = isinstance(positions, Tensor) and form_of(positions) in decoder._liger_mask_positions
+    if lengths is not None and not (followed and decoder._liger_any_shape):
         return "packed documents came as cu_seq_lens, without position_ids that the mask would follow"
     if not reach and not compiling:
         return "position_ids restart, and the mask does not follow them" if restarts(positions, mask) else None

@@ -80,6 +80,9 @@ def is_unobstructed(path: list[Any]) -> bool:
     return (
         runs_ours(decoder)
         and all(map(has_only_framework_hooks, (*between, decoder)))
-        and all(type(each).forward.__module__.startswith("transformers.") for each in between)
-        and not any(is_foreign(type(each).forward) for each in between)
+        and all(runs_ours(each) or _is_transformers_own(type(each).forward) for each in between)
     )
+
+
+def _is_transformers_own(forward: Any) -> bool:
+    return forward.__module__.startswith("transformers.") and not is_foreign(forward)

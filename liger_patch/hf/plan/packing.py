@@ -34,7 +34,7 @@ def check(decoder: Any, arguments: dict[str, Any], is_recurrent: bool, our_masks
         remedy = NO_PACKING
     elif loaded_with_flash(decoder.config):
         return  # `flash` sees to those
-    elif _form(positions) not in decoder._liger_mask_positions:
+    elif form_of(positions) not in decoder._liger_mask_positions:
         remedy = NO_PACKING
     elif mask is not None or cache_of(arguments) is not None or builds_cache(decoder, arguments):
         remedy = MASK_OR_CACHE
@@ -52,7 +52,7 @@ def _check_chunks(decoder: Any, positions: Tensor, mask: Any) -> None:
         warn_once(f"position_ids restart within a row, but its chunks run on, as in the stock model; {NO_PACKING}")
 
 
-def _form(positions: Tensor) -> str | None:
+def form_of(positions: Tensor) -> str | None:
     return "text" if positions.dim() == 2 else "axes" if len(positions) == 4 else None
 
 

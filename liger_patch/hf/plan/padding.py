@@ -86,7 +86,22 @@ def of_shapes(decoder: Any, arguments: dict[str, Any]) -> Fallback | None:
         and may_wait_for(tokens)
         and has_usual_shapes(arguments, *tokens.shape[:2])
     )
-    return None if usual else expected("the mask or the positions are not one number a token")
+    if not usual:
+        return expected("the mask or the positions are not one number a token")
+    return _of_other_inputs(decoder, arguments)
+
+
+def _of_other_inputs(decoder: Any, arguments: dict[str, Any]) -> Fallback | None:
+    """What Qwen3-VL and Gemma 4 take besides, where it cannot move with the tokens."""
+    ids, per_layer = arguments.get("input_ids"), arguments.get("per_layer_inputs")
+    if isinstance(arguments.get("visual_pos_masks"), Tensor):
+        return logged("the image features are added between the layers in an unusual way")
+    if per_layer is not None and (ids is not None or per_layer.shape[:2] != tokens_of(arguments).shape[:2]):
+        return expected("per_layer_inputs do not fit the tokens")
+    if arguments.get("shared_kv_states") is not None or arguments.get("return_shared_kv_states"):
+        return expected("the call brings or asks for the shared keys and values")
+    kept = arguments.get("logits_to_keep") if "logits_to_keep" in decoder._liger_parameters else None
+    return expected("the last layers run on the last positions alone") if isinstance(kept, int) and kept else None
 
 
 def builds_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
@@ -97,16 +112,18 @@ def builds_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
     return not (_may_get_gradients(decoder) if given is None else torch.is_grad_enabled())
 
 
-def spares_cache(decoder: Any, call: Any, arguments: dict[str, Any]) -> bool:
-    """A training call with labels builds no cache unless it asks for one, so that its padding can be dropped."""
+def spares_cache(decoder: Any, call: Any, arguments: dict[str, Any], two_way: bool) -> bool:
+    """A training call with labels builds no cache unless it asks for one, so that its padding can be dropped.
+
+    Nor does any call of a bidirectional model that is always to drop it, since nothing can continue such a cache.
+    """
+    trains = call.inputs is not None and call.has_labels and decoder.training
     return (
         bool(decoder._liger_drops_padding)
-        and call.inputs is not None
-        and call.has_labels
-        and decoder.training
+        and (trains or (two_way and decoder._liger_drops_padding == "always"))
         and arguments.get("use_cache") is None
         # Whether a checkpointing model builds one without gradients depends on transformers' version.
-        and not decoder.gradient_checkpointing
+        and not (decoder.gradient_checkpointing and decoder.training)
         and builds_cache(decoder, arguments)
         and of_shapes(decoder, arguments | {"use_cache": False}) is None
     )
@@ -139,7 +156,7 @@ def of_gain(decoder: Any, structure: Any, x: Tensor, tokens: int, keys: int) -> 
         return expected("the batch has no real token")
     if structure.is_recurrent and not recurrence.on_kernels(recurrence.mixers(decoder)[0], x):
         return expected("torch's recurrence would cost more on one long row")
-    size = next((each.head_dim for each in attentions_of(decoder)), 0)
+    size = max((each.head_dim for each in attentions_of(decoder)), default=0)
     if registry.wants_references() or (on_kernel and size <= LARGEST_HEAD):
         return None
     # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 CACHE_NAMES = ("past_key_values", "cache")  # before and after transformers renamed it
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # they mark the images, and a processor also makes them for text
 
 
 class HostInputs:
@@ -20,12 +21,20 @@ class HostInputs:
         self, mask: Any, positions: Any, targets: Tensor | None = None, ignore_index: int = -100, tokens: Any = None
     ) -> None:
         self.given: dict[str, Any] = {"mask": mask, "positions": positions, "targets": targets, "tokens": tokens}
-        self.ignore_index = ignore_index
-        matrices = {name: x for name, x in self.given.items() if is_matrix(x)}
-        # Copies on a CPU too, so that a stale one shows in the tests there.
-        self.copies = {name: x.detach().to("cpu", non_blocking=x.is_cuda, copy=True) for name, x in matrices.items()}
-        devices = {x.device for x in matrices.values() if x.is_cuda}
-        self.arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
+        self.ignore_index, self.copies, self.arrivals = ignore_index, dict[str, Tensor](), list[Any]()
+        self.fetch({name: x for name, x in self.given.items() if is_matrix(x) or (x is positions and has_axes(x))})
+
+    def fetch(self, tensors: dict[str, Any]) -> None:
+        """Start copying those that are tensors."""
+        tensors = {name: x for name, x in tensors.items() if type(x) is Tensor}
+        for name, x in tensors.items():
+            # Copies on a CPU too, so that a stale one shows in the tests there.
+            self.note(name, x, x.detach().to("cpu", non_blocking=x.is_cuda, copy=True))
+        devices = {x.device for x in tensors.values() if x.is_cuda}
+        self.arrivals += [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def note(self, name: str, x: Tensor, copy: Tensor) -> None:
+        self.given[name], self.copies[name] = x, copy
 
     @classmethod
     def of(cls, arguments: dict[str, Any], targets: Tensor | None = None, ignore_index: int = -100) -> "HostInputs":
@@ -36,9 +45,8 @@ class HostInputs:
 
     def covers(self, arguments: dict[str, Any]) -> bool:
         """Whether these are the tensors that were fetched. A wrapper between the two may have replaced them."""
-        mask, positions, _, tokens = self.given.values()
-        same = mask is arguments.get("attention_mask") and positions is arguments.get("position_ids")
-        return same and (tokens is None or tokens is arguments.get("input_ids"))
+        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        return mask is self.given["mask"] and positions is self.given["positions"]
 
     def on_host(self, x: Tensor) -> Tensor:
         """The copy of `x`, or a new one if there is none."""
@@ -62,14 +70,24 @@ def is_matrix(x: Any) -> TypeGuard[Tensor]:
     return type(x) is Tensor and x.dim() == 2 and not x.is_meta
 
 
+def has_axes(positions: Any) -> bool:
+    """Whether they are Qwen-VL's: time, height and width, which may follow the text's own."""
+    return type(positions) is Tensor and positions.dim() == 3 and len(positions) in (3, 4) and not positions.is_meta
+
+
+def is_given(value: Any) -> bool:
+    return not (value is None or (isinstance(value, dict) and not value))
+
+
 def tokens_of(arguments: dict[str, Any]) -> Any:
     """The call's embeddings, or its ids if it has none."""
     return arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
 
 
 def has_usual_shapes(arguments: dict[str, Any], batch: int, length: int) -> bool:
-    """Whether the call's mask and positions, where it has them, hold one number a token."""
+    """Whether the call's mask and positions, where it has them, hold one number a token and axis."""
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    positions = arguments["position_ids"][0] if has_axes(positions) else positions
     return (mask is None or (is_matrix(mask) and mask.shape == (batch, length))) and (
         positions is None or (is_matrix(positions) and positions.shape in ((batch, length), (1, length)))
     )
