@@ -23,7 +23,7 @@ from liger_patch.hf.plan import generate as decide
 from liger_patch.hf.plan.decisions import Fallback, Plan, expected, logged
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.state import new_plan, state_of
-from liger_patch.hf.read.inputs import CACHE_NAMES, HostInputs
+from liger_patch.hf.read.inputs import CACHE_NAMES, HostInputs, has_axes
 
 
 def members(stock: Any) -> dict[str, Any]:
@@ -94,13 +94,15 @@ def _generate(
     if fallback := decide.of_call(model, tokens, generation_config, stopping_criteria, cache, inputs):
         return fallback
     (rows, length), most_new = tokens.shape[:2], stopping_criteria.max_length - input_ids.shape[1]
-    on_host = HostInputs(inputs.get("attention_mask"), positions, tokens=tokens if rows > 1 else None)
+    media = decide.media_of(model, inputs)
+    by_ids = rows > 1 and not media and not has_axes(positions)  # else equal ids do not make equal prompts
+    on_host = HostInputs(inputs.get("attention_mask"), positions, tokens=tokens if by_ids else None)
     real = on_host.values("mask")
     positions = torch.arange(length, device=tokens.device)[None] if positions is None else positions
     if fallback := decide.of_prompts(model, real, positions, most_new):
         return fallback
 
-    prompt = {"input_ids" if embeddings is None else "inputs_embeds": tokens, "position_ids": positions}
+    prompt = {"input_ids" if embeddings is None else "inputs_embeds": tokens, "position_ids": positions} | media
     firsts, repeats = _distinct_rows(on_host, rows)
     if len(firsts) < rows and not decide.are_rows_alike(model):
         firsts = [*range(rows)]

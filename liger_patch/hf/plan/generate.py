@@ -13,15 +13,14 @@ from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_hooked, is_unhooked, reaches_class_forward
 from liger_patch.hf.compat.provenance import is_foreign
 from liger_patch.hf.families import decoder_of, family_of, path_to_decoder
-from liger_patch.hf.plan import attention, layer, loss, prefixes
+from liger_patch.hf.plan import attention, layer, loss, prefixes, query_scale
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.plan.padding import PEFT, is_known
 from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.attention import follows_length, mixer_of
-from liger_patch.hf.read.inputs import CACHE_NAMES, has_usual_shapes, is_empty
+from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES, has_usual_shapes, is_empty, is_given
 
 _INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer")
-_IDLE = ("mm_token_type_ids",)  # a processor also makes it for plain text
 _OUTPUTS = ("output_attentions", "output_hidden_states")
 OTHER_SEARCH = expected("the call uses beams or assistance")
 # Our loop calls none of these, so it serves only a model that has not changed them.
@@ -54,7 +53,9 @@ def of_model(model: Any) -> list[LayerCall] | Fallback:
 def _around_the_layers(model: Any, decoder: Any) -> str | None:
     for name in _BYPASSED:
         own = getattr(getattr(model, name), "__func__", None)
-        known = name == "prepare_inputs_for_generation" and _restart_length(model) and own and not is_foreign(own)
+        # Phi-3's drops the cache at a length, and Gemma's keeps the images to the prompt.
+        known: Any = name == "prepare_inputs_for_generation" and (_restart_length(model) or _media_names(model))
+        known = known and own and not is_foreign(own)
         if not known and getattr(own, "__wrapped__", None) is not getattr(GenerationMixin, name) is not own:
             return f"the model has its own {name}"
     ours = runs_ours(model) and runs_ours(decoder) and reaches_class_forward(model)
@@ -93,6 +94,19 @@ def _restart_length(model: Any) -> int | None:
     return getattr(model.config, family.restarts_at, None) if family and family.restarts_at else None
 
 
+def _media_names(model: Any) -> tuple[str, ...]:
+    names = getattr(model.base_model, "_liger_media", ())
+    return tuple(name for name in names if name not in _INPUTS)
+
+
+def media_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs that belong to the prompt alone, such as its images and the marks on their tokens."""
+    names = _media_names(model)
+    media = {name: inputs[name] for name in names if is_given(inputs.get(name))}
+    types = {name: x for name in TOKEN_TYPES if names and (x := inputs.get(name)) is not None}
+    return media | types if media or any(x.any() for x in types.values()) else {}
+
+
 def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inputs: dict[str, Any]) -> Fallback | None:
     if torch.is_grad_enabled():
         return logged("gradients are on")
@@ -104,9 +118,9 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     plain = plain and all(type(each) in kinds and not getattr(each, "record_past", False) for each in cache.layers)
     if not (plain and inputs.get("use_cache")):
         return logged("the call chooses its cache", "leave out the cache, cache_implementation and use_cache")
-    known = (*_INPUTS, *_IDLE, *CACHE_NAMES, *_OUTPUTS)
-    given = [name for name, value in inputs.items() if not (value is None or (isinstance(value, dict) and not value))]
-    if extra := [name for name in given if name not in known]:
+    media = _media_names(model)
+    known = (*_INPUTS, *CACHE_NAMES, *_OUTPUTS, *media, *(TOKEN_TYPES if media else ["mm_token_type_ids"]))
+    if extra := [name for name, value in inputs.items() if is_given(value) and name not in known]:
         return logged(f"the call passes {extra[0]}")
     batch, length = tokens.shape[:2]
     usual = has_usual_shapes(inputs, batch, length)
@@ -136,8 +150,15 @@ def of_prompts(model: Any, real: Any, positions: torch.Tensor, most_new: int) ->
     """`real` is the mask on the host."""
     if real is not None and not (real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all()):
         return logged("the prompts are not padded on the left", "set the tokenizer's padding_side to 'left'")
+    if positions.dim() == 3:  # each step has one position a row, which all three axes of an image take
+        if not (positions[-3:, :, -1] == positions[-1, :, -1]).all():
+            return logged("a prompt ends within an image")
+        positions = positions[-3:].amax(0)
+    decoder = decoder_of(model)
+    if (first := query_scale.first_scaled(decoder.config)) and int(positions.max()) + most_new > first:
+        return logged(f"the text may grow past {first} tokens, where queries are scaled", "lower max_new_tokens")
     spans = [(_restart_length(model), positions.shape[1], positions.shape[1])]
-    if has_long_rope(decoder := decoder_of(model)):
+    if has_long_rope(decoder):
         limit = decoder.rotary_emb.config.rope_parameters["original_max_position_embeddings"]
         spans.append((limit, int(positions.max()) + 1, int(positions[:, -1].max()) + 1))
     for limit, prompt, last in spans:
