@@ -25,7 +25,7 @@ def config_for(family: str, sizes: Sizes, **changes: Any) -> Any:
     text, outer = _text_settings(family, sizes) | changes, _outer_settings(family, sizes.hidden)
     if outer is None:
         return AutoConfig.for_model(FAMILIES[family].text_type or family, **text)
-    text["model_type"] = FAMILIES[family].text_type or "gemma"
+    text["model_type"] = FAMILIES[family].text_type or {"paligemma": "gemma", "mistral3": "ministral3"}[family]
     return AutoConfig.for_model(family, text_config=text, image_token_id=IMAGE_TOKEN, **outer)
 
 
@@ -68,6 +68,7 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
         | {"moe_intermediate_size": hidden, "attention_k_eq_v": True},
         "gemma4": gemma4,
         "mistral": {"sliding_window": sizes.window},
+        "ministral": windowed,
         "mixtral": routed | {"num_local_experts": sizes.experts},
         "gpt_oss": routed | windowed | {"num_local_experts": sizes.experts},
         "phi3": {"sliding_window": sizes.window, "partial_rotary_factor": 0.5},
@@ -99,6 +100,7 @@ def _outer_settings(family: str, hidden: int) -> dict[str, Any] | None:
         **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen),
         "gemma3": tower | {"vision_use_head": False},
         "paligemma": tower | {"model_type": "siglip_vision_model", "projection_dim": hidden, "vision_use_head": False},
+        "mistral3": tower | {"model_type": "pixtral", "patch_size": 2, "head_dim": 8},
         "gemma4": None,
     }  # fmt: skip
     own = {"gemma3": {"mm_tokens_per_image": IMAGE_TOKENS}, "paligemma": {"projection_dim": hidden}}
@@ -125,6 +127,8 @@ def with_images(config: Any, batch: dict[str, Any], generator: torch.Generator, 
         ones = tokens.new_ones(rows, 1)
         inputs = {"pixel_values": noise(rows, 1, 1, 3, 8, 8), "aspect_ratio_ids": ones}
         inputs |= {"aspect_ratio_mask": ones[..., None], "cross_attention_mask": (rank > 1).long()[..., None, None]}
+    elif family == "mistral3":
+        inputs["image_sizes"] = tokens.new_tensor([[8, 8]] * rows)
     elif family in ("gemma3", "paligemma"):
         inputs["token_type_ids"] = (image if family == "gemma3" else rank > 1 + IMAGE_TOKENS).long()
     inputs["input_ids"] = tokens.masked_fill(tokens == IMAGE_TOKEN, IMAGE_TOKEN + 1).masked_fill(image, IMAGE_TOKEN)

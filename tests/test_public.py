@@ -26,7 +26,7 @@ ONE_LINERS = {
     "layer_norm=True, rms_norm=True, geglu=True, model=None": "gemma3 gemma4 paligemma",
     "rms_norm=True, swiglu=True, model=None": (
         "gpt_oss granite llama mistral mixtral olmo2 olmo3 phi3 qwen2 qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe "
-        "qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3"
+        "qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3 ministral ministral3 mistral3"
     ),
     "rms_norm=True, swiglu=True, model=None, layer_norm=True": "llama4",
     "layer_norm=True, rms_norm=True, swiglu=True, model=None": "mllama",

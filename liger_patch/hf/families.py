@@ -85,7 +85,7 @@ class Family:
         return kind in (self.model_type, self.text_type) and isinstance(model, self.cls("PreTrainedModel"))
 
     def of(self, config: Any) -> "Family":
-        """Qwen3-Next may have experts or not. PaliGemma takes its language model from whichever family it names."""
+        """Qwen3-Next may have experts or not. PaliGemma and Mistral 3 name the family of their language model."""
         kind = config.get_text_config().model_type
         if kind in (self.model_type, self.text_type):
             return replace(self, steps=EXPERTS) if has_experts(config.get_text_config()) else self
@@ -108,24 +108,27 @@ FAMILIES = {family.model_type: family for family in (
            names={"Attention": "MllamaTextSelfAttention", "DecoderLayer": "MllamaSelfAttentionDecoderLayer"}),
     Family("qwen2", "Qwen2"),
     Family("qwen2_moe", "Qwen2Moe", steps=EXPERTS),
-    Family("qwen2_vl", "Qwen2VL", needs_padding=IMAGES, text_type="qwen2_vl_text", names=_QWEN2_MLP),
-    Family("qwen2_5_vl", "Qwen2_5_VL", needs_padding=IMAGES, text_type="qwen2_5_vl_text", names=_QWEN2_MLP),
+    Family("qwen2_vl", "Qwen2VL", text_type="qwen2_vl_text", names=_QWEN2_MLP),
+    Family("qwen2_5_vl", "Qwen2_5_VL", text_type="qwen2_5_vl_text", names=_QWEN2_MLP),
     Family("qwen3", "Qwen3"),
     Family("qwen3_moe", "Qwen3Moe", steps=EXPERTS),
-    Family("qwen3_vl", "Qwen3VL", needs_padding=IMAGES, text_type="qwen3_vl_text"),
-    Family("qwen3_vl_moe", "Qwen3VLMoe", steps=EXPERTS, needs_padding=IMAGES, text_type="qwen3_vl_moe_text"),
+    Family("qwen3_vl", "Qwen3VL", text_type="qwen3_vl_text"),
+    Family("qwen3_vl_moe", "Qwen3VLMoe", steps=EXPERTS, text_type="qwen3_vl_moe_text"),
     Family("qwen3_next", "Qwen3Next", GEMMA_NORM, steps=_HYBRID),
     Family("qwen3_5", "Qwen3_5", GEMMA_NORM, steps=_HYBRID, text_type="qwen3_5_text"),
     Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=EXPERTS, text_type="qwen3_5_moe_text"),
     Family("gemma", "Gemma", GEMMA_NORM),
     Family("gemma2", "Gemma2", GEMMA_NORM, steps=SANDWICH),
     Family("gemma3_text", "Gemma3", GEMMA_NORM, steps=SANDWICH),
-    Family("gemma3", "Gemma3", GEMMA_NORM, steps=SANDWICH, needs_padding=IMAGES, text_type="gemma3_text"),
+    Family("gemma3", "Gemma3", GEMMA_NORM, steps=SANDWICH, text_type="gemma3_text"),
     Family("paligemma", "PaliGemma", needs_padding=IMAGES, names={"Model": ""}),
     Family("gemma3n", "Gemma3n", WIDE_NORM, "single", INPUTS, INPUTS, "gemma3n_text"),
-    Family("gemma4_text", "Gemma4", WIDE_NORM, "single", INPUTS, INPUTS, names=_ROUTER),
-    Family("gemma4", "Gemma4", WIDE_NORM, "single", INPUTS, INPUTS, "gemma4_text", names=_ROUTER),
+    Family("gemma4_text", "Gemma4", WIDE_NORM, "single", INPUTS, names=_ROUTER),
+    Family("gemma4", "Gemma4", WIDE_NORM, "single", INPUTS, text_type="gemma4_text", names=_ROUTER),
     Family("mistral", "Mistral"),
+    Family("ministral", "Ministral"),
+    Family("ministral3", "Ministral3"),
+    Family("mistral3", "Mistral3", names={"Model": "", "RMSNorm": ""}),
     Family("mixtral", "Mixtral", steps=EXPERTS),
     Family("gpt_oss", "GptOss", WIDE_NORM, "narrow", EXPERTS, names={"MLP": ""}),
     Family("phi3", "Phi3", steps=_PHI3, restarts_at="original_max_position_embeddings"),
@@ -156,6 +159,8 @@ def add(cls: Any, like: str) -> Family:
         known = [name for name, family in FAMILIES.items() if family.cls("ForCausalLM")]
         raise ValueError(f"add_family: like is {like!r}; expected one of {', '.join(known)}")
     kind, prefix = getattr(cast(Any, cls).config_class, "model_type", ""), cls.__name__.removesuffix("ForCausalLM")
+    if kind in ("ministral", "ministral3") and FAMILIES[kind].cls("ForCausalLM") is cls:
+        return FAMILIES[kind]  # which programs written for 0.4.0 have to add
     base = FAMILIES[like]
     family = replace(base, model_type=kind, prefix=prefix, text_type=None, module=cls.__module__, names={}, like=base)
     if not kind or family_of(kind) not in (None, family):

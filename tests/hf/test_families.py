@@ -146,7 +146,8 @@ def test_lora_and_checkpointing(family, wiring):
 def test_the_released_sizes_pass_the_check_through_the_one_liner(family):
     """Each config's defaults are those of a large model, here without storage."""
     row = FAMILIES[family]
-    config = AutoConfig.for_model(row.text_type if family == "gemma3n" else family)
+    missing = {"head_dim": 128} if family == "ministral" else {}
+    config = AutoConfig.for_model(row.text_type if family == "gemma3n" else family, **missing)
     with torch.device("meta"):
         model = models.build(config, None)
     getattr(liger_patch, f"apply_liger_kernel_to_{family}")(model=model, strict=True)

@@ -52,10 +52,8 @@ CASES = {
     "switched off": Case(options={"rope": False}, fused=0, why="switched off", expected=True),
     "dropout": Case(dropping, fused=0, why="attention has dropout", strict=True),
     "dropout, evaluating": Case(dropping, training=False),
-    "is_causal in the call": Case(
-        inputs=lambda: padded() | {"is_causal": False}, fused=0, why="not causal", strict=True
-    ),
-    "is_causal in the config": Case(lambda: small(is_causal=False), fused=0, why="not causal", strict=True),
+    "is_causal in the call": Case(inputs=lambda: padded() | {"is_causal": False}),
+    "is_causal in the config": Case(lambda: small(is_causal=False)),
     "fp16 with fp32 adapters": Case(lambda: with_lora(small().to(FP16)), fused=0, why="without autocast", strict=True),
     "a bias": Case(lambda: with_lora(small(), lora_bias=True), fused=0, why="has a bias", strict=True),
     "a hook in a layer": Case(lambda: hooked("model.layers.1.mlp"), fused=1, why="mlp is hooked", strict=True),
@@ -110,7 +108,7 @@ def test_strict_spares_a_model_whose_dropout_is_never_on():
 
 def test_each_call_replaces_the_last():
     model = patch(small())
-    model(**padded(), is_causal=False)
+    model(**batch("holed") | {"use_cache": True})
     assert not report(model)["layer"].modules
     model(**padded((4, 2), length=4))
     assert report(model)["layer"].modules == 2 and "6 real tokens, 6 computed" in str(report(model))

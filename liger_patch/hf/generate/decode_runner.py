@@ -88,7 +88,8 @@ class DecodeRunner:
         if has_long_rope(decoder_of(self.model)):
             chosen = decoder_of(self.model).rotary_emb.inv_freq
             self.frequencies = chosen.clone() if self.frequencies is None else self.frequencies.copy_(chosen)
-        self.start = torch.stack([prompt["position_ids"][:, -1].expand(rows).long(), counts])
+        last = prompt["position_ids"].select(-1, -1)  # of an image's axes, any will do
+        self.start = torch.stack([(last[-1] if last.dim() == 2 else last).expand(rows).long(), counts])
         self.steps, self.current, self.computed_tokens = 0, None, rows * length
         self.active: Tensor | None = None  # the caller's rows that still run, once some do not
         self.places = list(range(rows))  # the same, on the host

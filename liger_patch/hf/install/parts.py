@@ -9,7 +9,7 @@ from liger_patch.hf.compat.checkpointing import FUNCTION, put_back
 from liger_patch.hf.compat.classes import stock_class
 from liger_patch.hf.families import Family
 from liger_patch.hf.install.swap import attach, detach
-from liger_patch.hf.modules import classifier, trl
+from liger_patch.hf.modules import classifier, multimodal, trl
 from liger_patch.hf.plan.placement import Placement, classes, decoders, stranger_among
 from liger_patch.hf.plan.state import Record, state_of
 
@@ -47,6 +47,8 @@ def install(
         settings = drops_padding, options.cuda_graphs, any_shape, mask_positions, options.shared_prefix
         attach(module, ("decoder", *settings))
         state_of(module)
+    if mixers and any_shape and (outer := multimodal.find(model)) is not None:
+        attach(outer, ("multimodal",))
     if taking("loss") or (mixers and hasattr(model, "lm_head")):
         checked = stranger_among(model, classes(family, "loss")) is None
         attach(model, ("head", checked))

@@ -16,13 +16,14 @@ from liger_patch.hf.compat import hub_kernels
 from liger_patch.hf.compat.classes import is_attached, stock_class, unwrapped
 from liger_patch.hf.compat.provenance import CodeGuard
 from liger_patch.hf.generate import sample
-from liger_patch.hf.modules import attention, classifier, decoder, delta, experts, head, layer, mlp, norm
+from liger_patch.hf.modules import attention, classifier, decoder, delta, experts, head, layer, mlp, multimodal, norm
 from liger_patch.log import warn_once
 
 # A role -> a function from the stock class and some settings to the subclass's members.
 MEMBERS: dict[str, Any] = {
     "head": lambda stock, *settings: head.members(stock, *settings) | sample.members(stock),
     "classifier": classifier.members,
+    "multimodal": multimodal.members,
     "decoder": decoder.members,
     "layer": layer.members,
     "attention": attention.members,

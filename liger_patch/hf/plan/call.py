@@ -26,7 +26,9 @@ class Call:
     ignores_padding = False  # what reads the decoder's output is known, and skips padding without a label
     head_reads_padding: Fallback | None = None
     decoding: Any = None  # what runs the layers on our own cache
+    embedded_ids: Tensor | None = None  # from which alone a multimodal model made the embeddings
     # From the decoder:
+    unfused: Fallback | None = None  # why no layer of this call can be fused
     structure: Any = None
     not_causal: Fallback | None = None
     starts_cache = False  # its cache, if it has one, held nothing

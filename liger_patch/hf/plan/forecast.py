@@ -5,7 +5,7 @@ from typing import Any
 from liger_patch.hf.compat import sharding, trl
 from liger_patch.hf.compat.classes import role_of
 from liger_patch.hf.families import decoder_of
-from liger_patch.hf.plan import attention, layer, loss, padding
+from liger_patch.hf.plan import attention, direction, layer, loss, padding
 from liger_patch.hf.plan.decisions import Fallback, Plan
 from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.attention import dropout_of, mixer_of
@@ -25,7 +25,7 @@ def of_modules(model: Any, training: bool = False) -> Plan:
     structure = state.structure(decoder)
     shared = attention.of_implementation(decoder.config) or structure.attention
     if model.config.model_type != "paligemma":  # which brings a mask of its own to each call
-        shared = shared or structure.causality or attention.of_direction(decoder.config, {})
+        shared = shared or direction.of_model(decoder, structure)
     for module in structure.guard.modules:
         if role_of(module) == "attention":
             plan.decide("attention", shared or (attention.DROPOUT if training and dropout_of(module) else None), module)

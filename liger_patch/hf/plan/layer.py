@@ -89,7 +89,7 @@ def of_machine(decoder: Any, structure: Any, arguments: dict[str, Any]) -> Fallb
 def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recompute: bool) -> LayerCall | Fallback:
     if not runs_on(x):
         return NO_KERNELS
-    if isinstance(reading := call.structure.reading(module), Fallback):
+    if isinstance(reading := call.unfused or call.structure.reading(module), Fallback):
         return reading
     mixer, mask, cache = mixer_of(module), keywords.get("attention_mask"), cache_of(keywords)
     if reading.is_recurrent:
