@@ -111,11 +111,16 @@ ATTENTION_TILES = {
         256: {"forward": T(64, 64, 4, 3), "dq": T(128, 64, 8, 3), "dkv": T(64, 64, 4, 2), "decode": T(16, 64, 4, 3)},
         512: {"forward": T(64, 64, 4, 3), "dq": T(128, 32, 8, 3), "dkv": T(32, 128, 8, 3, True),
               "decode": T(16, 32, 4, 3)},
+        # Two groups of warps share 64 rows, and each holds half of the output's columns.
+        1024: {"forward": T(64, 32, 8, 2), "dq": T(64, 32, 8, 1), "dkv": T(32, 64, 8, 1, True),
+               "decode": T(16, 32, 8, 3)},
     },
     "small": {
         128: {"forward": T(128, 64, 4, 2), "dq": T(64, 64, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 64, 4, 2)},
         256: {"forward": T(64, 32, 4, 2), "dq": T(64, 32, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 32, 4, 2)},
         512: {"forward": T(64, 32, 4, 1), "dq": T(32, 32, 4, 1), "dkv": T(16, 32, 4, 1), "decode": T(16, 32, 4, 1)},
+        1024: {"forward": T(16, 16, 4, 1), "dq": T(16, 16, 4, 1), "dkv": T(16, 16, 4, 1, True),
+               "decode": T(16, 16, 4, 1)},
     },
     # Under 64 rows, fp32 stays off Hopper's warp-group products: little slower, and see `attention.common.loadable`.
     "fp32": {

@@ -11,9 +11,14 @@ from liger_patch.ops import _sdpa
 from liger_patch.ops._dispatch import autocast_dtype, define, first_order_only, present, select
 from liger_patch.registry import Implementation
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 # The kernels count positions and heads in 32 bits, and add up to two such counts.
 LARGEST_COUNT = 10**9
+
+
+def largest_head(dtype: torch.dtype) -> int:
+    """In fp32, the smallest tiles of the widest heads would not fit in most GPUs' shared memory."""
+    return LARGEST_HEAD // 2 if dtype == torch.float32 else LARGEST_HEAD
 
 
 def attention(
@@ -49,7 +54,7 @@ def attention(
             raise ValueError(f"attention: document_ids cover {keys} keys, too few to place {queries} queries")
     window = None if window is not None and window >= max(queries, keys) else window
     ranged = key_ranges is not None or document_ids is not None or padding_mask is not None
-    shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": size > LARGEST_HEAD}
+    shapes = {"not_causal": not causal, "unequal_lengths": queries != keys, "huge_head": size > largest_head(q.dtype)}
     shapes["huge_count"] = queries + keys > LARGEST_COUNT or batch * heads > LARGEST_COUNT
     traits = present(**shapes, window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, key_mask=padding_mask)
     masks = {"padding_mask": padding_mask, "document_ids": document_ids, "key_ranges": key_ranges}

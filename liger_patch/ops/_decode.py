@@ -9,7 +9,7 @@ from torch import Tensor
 from liger_patch import kernels, registry
 from liger_patch.ops import _checks as check
 from liger_patch.ops import _sdpa
-from liger_patch.ops._attention import LARGEST_COUNT, LARGEST_HEAD, checked_operands
+from liger_patch.ops._attention import LARGEST_COUNT, LARGEST_HEAD, checked_operands, largest_head
 from liger_patch.ops._dispatch import define, present, select
 from liger_patch.registry import Implementation
 
@@ -100,7 +100,7 @@ def _decode(
     ranged = lengths is not None or starts is not None or position is not None
     window = None if window is not None and window >= 2**63 else window  # no int64 position is that far from a key
     huge_count = keys + 64 * (splits or 1) > LARGEST_COUNT or batch * heads * (splits or 1) > LARGEST_COUNT
-    shapes = {"huge_head": size > LARGEST_HEAD, "huge_count": huge_count}
+    shapes = {"huge_head": size > largest_head(q.dtype), "huge_count": huge_count}
     traits = present(window=window, softcap=softcap, sinks=sinks, key_ranges=ranged, **shapes)
     run = select(op, traits, q=q, k=k, v=v, sinks=sinks, **per_row)
     return run(q, k, v, scale, starts, lengths, position, window, softcap, sinks, splits)

@@ -121,7 +121,7 @@ def splits_to_fill(q: Tensor, k: Tensor, window: int | None) -> int:
     keys = k.shape[2] if window is None else min(window, k.shape[2])
     rows, processors = q.shape[0] * k.shape[1], hardware.of(q.device).processors
     programs = processors if processors % rows <= processors // 10 else 2 * processors  # one each, if that fits well
-    return max(1, min(programs // rows, keys // 128))
+    return max(1, min(programs // rows, keys // (128 if q.shape[3] < 256 else 64)))
 
 
 def _launch_partials(
@@ -144,7 +144,8 @@ def _launch_partials(
 
 def _merge_arguments(out: Tensor, outputs: Tensor, lse: Tensor) -> tuple[Any, ...]:
     _, heads, splits, size = outputs.shape
-    return out, strided(outputs), lse.contiguous(), splits, heads, size, power_of_two(size), 64
+    at_once = 64 if size <= 256 else 32  # splits, which must fit in the registers
+    return out, strided(outputs), lse.contiguous(), splits, heads, size, power_of_two(size), at_once
 
 
 def _launch_merge(out: Tensor, outputs: Tensor, lse: Tensor) -> Tensor:
