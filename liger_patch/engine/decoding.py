@@ -28,13 +28,37 @@ class ForeignCache(NamedTuple):
         return keys.to(k.dtype), values.to(k.dtype), None
 
 
+class Lending(NamedTuple):
+    """The `State` of a layer whose keys and values later layers read. `lend` is given all that it can see."""
+
+    own: State
+    lend: Callable[[Tensor, Tensor], None]
+
+    @property
+    def slots(self) -> tuple[Tensor, ...]:
+        return self.own.slots
+
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        keys, values, counts = self.own.update(k, v)
+        self.lend(keys, values)
+        return keys, values, counts
+
+
+class Borrowed(NamedTuple):
+    """What those later layers have for a state: the result of that `update`."""
+
+    keys: Tensor
+    values: Tensor
+    counts: Tensor | None
+
+
 class Decoding:
     """Runs layers one after another. Each one's last launch also normalises its output for the next."""
 
     def __init__(self) -> None:
         self.ahead: Any = None  # the last output, its version, the norm that was applied to it, and the result
 
-    def run_layer(self, x: Tensor, call: LayerCall, state: State, following: Following = None) -> Tensor:
+    def run_layer(self, x: Tensor, call: LayerCall, state: Any, following: Following = None) -> Tensor:
         """`following` is the first norm of the layer that is expected next."""
         if registry.wants_references():
             return reference(x, call, state)[0]

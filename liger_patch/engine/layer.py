@@ -41,12 +41,15 @@ class Step(NamedTuple):
     def input(self, run: Run, x: Tensor) -> Tensor:
         return self.pre.forward(run, x) if self.pre else run.cast(x)
 
-    def add(self, run: Run, total: Tensor, x: Tensor, update: Tensor, following: Following) -> Tensor | None:
-        """Write the step's result into `total`. Returns what the `following` norm makes of that."""
+    def add(
+        self, run: Run, total: Tensor, x: Tensor, update: Tensor, following: Following, gain: Tensor | None = None
+    ) -> Tensor | None:
+        """Write the step's result, times a `gain`, into `total`. Returns what the `following` norm makes of that."""
         norm, weight = following or (self.post, None)
         post: tuple[Any, float] = (run.tensors[self.post.weight], self.post.eps) if self.post else (None, 0.0)
         normed = torch.empty_like(update) if following else None
-        kernels.residual.add(total, x, update, self.scale, *post, normed, weight, norm.settings if norm else NO_NORM)
+        settings = norm.settings if norm else NO_NORM
+        kernels.residual.add(total, x, update, self.scale, *post, normed, weight, settings, gain)
         return normed
 
     def backward(self, run: Run, dtotal: Tensor, x: Tensor, update: Any, needs_input: bool) -> Tensor | None:
@@ -72,6 +75,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     steps: tuple[Step, ...]
+    gain: str | None = None  # a tensor of one number, never trained, which multiplies the last step's result
 
     @cached_property
     def adapters(self) -> list[LoRA]:
@@ -127,11 +131,11 @@ class Layer:
                 pre, total = self.steps[index + 1].pre, run.save(f"{index + 1}.residual", torch.empty_like(x))
                 normed, x = step.add(run, total, x, finish(), pre and (pre, run.tensors[pre.weight])), total
                 del finish
-        return lambda out, following: step.add(run, out, x, finish(), following)
+        return lambda out, following: step.add(run, out, x, finish(), following, run.tensors.get(self.gain))
 
     def backward(self, run: Run, dout: Tensor, x: Tensor, needs_input: bool) -> Tensor | None:
         """The gradient of `x`, if that is needed. The others go to `run.gradients`."""
-        upstream: Any = dout
+        upstream: Any = torch.mul(dout, run.tensors[self.gain], out=torch.empty_like(dout)) if self.gain else dout
         for index in reversed(range(len(self.steps))):
             below = needs_input or (index > 0 and not self.names_up_to[index - 1].isdisjoint(run.needs))
             residual = run.saved.pop(f"{index}.residual") if index else x
@@ -145,7 +149,7 @@ class Layer:
     def reference(self, run: Run, x: Tensor) -> Tensor:
         for step in self.steps:
             x = step.reference(run, x)
-        return x
+        return (x * run.tensors[self.gain]).to(x.dtype) if self.gain else x
 
 
 def _constant(x: Tensor) -> Callable[[], Tensor]:

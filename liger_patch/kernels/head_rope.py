@@ -1,4 +1,7 @@
-"""The norms of q and k and their rotation in one launch, on a matrix with each token's q, k and v side by side."""
+"""The norms of the heads and their rotation in one launch, on a matrix with each token's q, k and v side by side."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -12,7 +15,7 @@ from liger_patch.kernels.rms_norm import NormSettings
 from liger_patch.kernels.rope import load_pairs, store_pairs
 from liger_patch.kernels.tiles import row_tile, walk
 
-Weights = tuple[Tensor, Tensor] | None  # of the norms of q and k
+Weights = Sequence[Any] | None  # of the norms of q and k. A third, None, stands for a norm of v without a weight
 Heads = tuple[int, int, int, int]  # how many of q, how many of k, their size, and how many of their columns turn
 
 
@@ -83,24 +86,29 @@ def head_rope_forward(
     cache: tl.tensor, counts: tl.tensor, tokens: tl.tensor, period: tl.tensor, batch: tl.tensor, slots: tl.tensor,
     eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, OUT_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
+    PAIRS: tl.constexpr, NORMS_V: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     let_next_kernel_start()
-    HEADS: tl.constexpr = Q_HEADS + KV_HEADS * (1 if cache is None else 2)
+    HEADS: tl.constexpr = Q_HEADS + KV_HEADS * (1 if cache is None and not NORMS_V else 2)
     token, head, inside, cos1, cos2, sin1, sin2 = _rows(
         tl.program_id(0), cos, sin, tokens, period, HEADS, SIZE, ROTARY, ROWS, PAIRS)
     given1, given2 = _load(qkv + token * WIDTH + head * SIZE, 1, inside, SIZE, ROTARY, PAIRS)
     first, second = given1, given2
     if q_weight is not None:
         first, second, _ = _unit(first, second, inside, eps, SIZE)
+        if NORMS_V:
+            given1, given2 = first, second
         if CAST_FIRST:
             first, second = first.to(qkv.dtype.element_ty), second.to(qkv.dtype.element_ty)
         q1, q2 = _weight(q_weight, offset, SIZE, ROTARY, PAIRS)
         k1, k2 = _weight(k_weight, offset, SIZE, ROTARY, PAIRS)
         first, second = first * tl.where(head < Q_HEADS, q1, k1), second * tl.where(head < Q_HEADS, q2, k2)
     first, second, turns = first * cos1 - second * sin1, second * cos2 + first * sin2, head < Q_HEADS + KV_HEADS
-    _store(out + token * OUT_WIDTH + head * SIZE, inside & turns, first, second, SIZE, ROTARY, PAIRS)
+    if NORMS_V:
+        first, second = tl.where(turns, first, given1), tl.where(turns, second, given2)
+    _store(out + token * OUT_WIDTH + head * SIZE, inside if NORMS_V else inside & turns, first, second,
+           SIZE, ROTARY, PAIRS)
     if cache is not None:
         length = tokens // batch
         sequence, later = token.to(tl.int32) // length, length - token.to(tl.int32) % length
@@ -115,23 +123,28 @@ def head_rope_backward(
     dqkv: tl.tensor, partial_dweights: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_weight: tl.tuple, k_weight: tl.tuple, tokens: tl.tensor, period: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr,
-    PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    PAIRS: tl.constexpr, STAGES: tl.constexpr, NORMS_V: tl.constexpr,
 ) -> None:
     let_next_kernel_start()
-    HEADS: tl.constexpr = Q_HEADS + KV_HEADS
+    HEADS: tl.constexpr = Q_HEADS + KV_HEADS * (2 if NORMS_V else 1)
     # The programs are a multiple of the heads, so each row of a program's tiles stays with one head.
     is_q = ((tl.program_id(0) * ROWS + tl.arange(0, ROWS)) % HEADS < Q_HEADS)[:, None]
+    turns = ((tl.program_id(0) * ROWS + tl.arange(0, ROWS)) % HEADS < Q_HEADS + KV_HEADS)[:, None]
     if q_weight is not None:
         q1, q2 = _weight(q_weight, offset, SIZE, ROTARY, PAIRS)
         k1, k2 = _weight(k_weight, offset, SIZE, ROTARY, PAIRS)
         weight1, weight2 = tl.where(is_q, q1, k1), tl.where(is_q, q2, k2)
+        if NORMS_V:
+            weight1, weight2 = tl.where(turns, weight1, 1), tl.where(turns, weight2, 1)
     dweight1, dweight2 = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(tokens * HEADS, ROWS), tl.num_programs(0), num_stages=STAGES):
         token, head, inside, cos1, cos2, sin1, sin2 = _rows(
             tile, cos, sin, tokens, period, HEADS, SIZE, ROTARY, ROWS, PAIRS)
-        place = (token * (HEADS + KV_HEADS) + head) * SIZE
+        place = (token * (Q_HEADS + 2 * KV_HEADS) + head) * SIZE
         up1, up2 = _load(dqkv + place, 1, inside, SIZE, ROTARY, PAIRS)
         d1, d2 = up1 * cos1 + up2 * sin2, up2 * cos2 - up1 * sin1
+        if NORMS_V:
+            d1, d2 = tl.where(turns, d1, up1), tl.where(turns, d2, up2)
         if q_weight is not None:
             first, second = _load(qkv + place, 1, inside, SIZE, ROTARY, PAIRS)
             first, second, scale = _unit(first, second, inside, eps, SIZE)
@@ -143,26 +156,34 @@ def head_rope_backward(
     if partial_dweights is not None:
         for is_k in tl.static_range(2):
             zero, mine = tl.zeros([1, 1], tl.int32), is_q != (is_k == 1)
+            if NORMS_V:
+                mine &= turns
             _store(partial_dweights + (2 * tl.program_id(0) + is_k) * SIZE + zero, zero == 0,
                    tl.sum(tl.where(mine, dweight1, 0), 0)[None, :], tl.sum(tl.where(mine, dweight2, 0), 0)[None, :],
                    SIZE, ROTARY, PAIRS)
+
+
+def _norms(weights: Weights) -> tuple[Any, Any, bool]:
+    """The weights of q and k as the kernels take them, and whether v is normalised."""
+    return (strided(weights[0]), strided(weights[1]), len(weights) == 3) if weights else (None, None, False)
 
 
 def forward(
     out: Tensor, qkv: Tensor, cos: Tensor, sin: Tensor, weights: Weights, norm: NormSettings, heads: Heads,
     cache: Tensor | None = None, counts: Tensor | None = None,
 ) -> Tensor:
-    """Write the finished q and k to the first columns of `out`, which may be `qkv` itself.
+    """Write the finished q and k, and v if it has a norm, to the first columns of `out`, which may be `qkv` itself.
 
     `cos` and `sin` are contiguous, and repeat if they have fewer rows than there are tokens. k and v also go to a
     `cache` `[2,B,H,slots,D]`, each sequence's n-th token to slot `n % slots`, where `counts` includes those given.
-    Without a cache, `qkv` need not have v.
+    Without a cache or a norm of v, `qkv` need not have v.
     """
     (q_heads, kv_heads, size, _), tokens, device = heads, qkv.shape[0], qkv.device
-    tile, rows = row_tile("rope", size // 2, device), tokens * (q_heads + kv_heads * (1 if cache is None else 2))
-    launch(head_rope_forward, cdiv(rows, tile.rows), device, out, qkv, cos, sin, *map(strided, weights or (None, None)),
+    tile, (*gains, norms_v) = row_tile("rope", size // 2, device), _norms(weights)
+    rows = tokens * (q_heads + kv_heads * (1 if cache is None and not norms_v else 2))
+    launch(head_rope_forward, cdiv(rows, tile.rows), device, out, qkv, cos, sin, *gains,
            cache, counts, tokens, cos.shape[:-1].numel(), *((1, 1) if cache is None else cache.shape[1:4:2]), *norm,
-           out.shape[1], qkv.shape[1], *heads, tile.rows, power_of_two(size // 2), num_warps=tile.warps,
+           out.shape[1], qkv.shape[1], *heads, tile.rows, power_of_two(size // 2), norms_v, num_warps=tile.warps,
            **overlapping(device))
     return out
 
@@ -174,12 +195,14 @@ def backward(
     """Take `dqkv` back through `forward`, in place. Returns the gradients of the two norms' weights."""
     (q_heads, kv_heads, size, _), tokens, device = heads, qkv.shape[0], qkv.device
     tile = row_tile("head_rope_backward" if weights else "rope", size // 2, device)
-    programs, stages = cdiv(tokens * (q_heads + kv_heads), tile.rows), 1
+    *gains, norms_v = _norms(weights)
+    a_token = q_heads + kv_heads * (1 + norms_v)
+    programs, stages = cdiv(tokens * a_token, tile.rows), 1
     if weights:
         programs, stages = walk(tile, programs, 4 * (qkv.element_size() + cos.element_size()), device)
-        programs = max(1, programs // (q_heads + kv_heads)) * (q_heads + kv_heads)
+        programs = max(1, programs // a_token) * a_token
     partial = qkv.new_empty(programs, 2 * size, dtype=torch.float32) if train_weights else None
-    launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *map(strided, weights or (None, None)),
-           tokens, cos.shape[:-1].numel(), *norm[:2], *heads, tile.rows, power_of_two(size // 2), stages,
+    launch(head_rope_backward, programs, device, dqkv, partial, qkv, cos, sin, *gains,
+           tokens, cos.shape[:-1].numel(), *norm[:2], *heads, tile.rows, power_of_two(size // 2), stages, norms_v,
            num_warps=tile.warps)
     return (None, None) if partial is None or weights is None else sum_rows(partial, weights[0].dtype).chunk(2)

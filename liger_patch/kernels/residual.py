@@ -13,8 +13,8 @@ from liger_patch.kernels.tiles import row_tile
 @triton.jit(do_not_specialize=["count"])
 def residual_add(
     total: tl.tensor, normed: tl.tensor, x: tl.tensor, update: tl.tensor, update_weight: tl.tuple,
-    weight: tl.tuple, count: tl.tensor, width: tl.tensor, scale: tl.tensor, update_eps: tl.tensor, eps: tl.tensor,
-    offset: tl.tensor, CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    weight: tl.tuple, gain: tl.tensor, count: tl.tensor, width: tl.tensor, scale: tl.tensor, update_eps: tl.tensor,
+    eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     let_next_kernel_start()
@@ -25,8 +25,10 @@ def residual_add(
         values = normalised(values, update_weight, columns, width, update_eps, offset, CAST_FIRST)
     if scale is not None:
         values = values.to(tl.float32) * scale
-    # Rounded before the norm, which then sees what its backward pass will read.
-    residual = (residual.to(tl.float32) + values.to(tl.float32)).to(total.dtype.element_ty)
+    values = residual.to(tl.float32) + values.to(tl.float32)
+    if gain is not None:
+        values *= tl.load(gain).to(tl.float32)
+    residual = values.to(total.dtype.element_ty)  # before the norm, which then sees what its backward pass will read
     tl.store(total + places, residual, inside)
     if normed is not None:
         tl.store(normed + places, normalised(residual, weight, columns, width, eps, offset, CAST_FIRST), inside)
@@ -34,11 +36,14 @@ def residual_add(
 
 def add(
     total: Tensor, x: Tensor, update: Tensor, scale: float, update_weight: Tensor | None, update_eps: float,
-    normed: Tensor | None, weight: Tensor | None, norm: NormSettings,
+    normed: Tensor | None, weight: Tensor | None, norm: NormSettings, gain: Tensor | None = None,
 ) -> None:
-    """Write `total = x + scale * update`, the update normalised first if it has a weight, and `normed` if given."""
+    """Write `total = x + scale * update`, the update normalised first if it has a weight, and `normed` if given.
+
+    A `gain` is one number, which multiplies the total.
+    """
     count, width = x.shape
     tile = row_tile("rms_norm", width, x.device)
     launch(residual_add, cdiv(count, tile.rows), x.device, total, normed, x, update, strided(update_weight),
-           strided(weight), count, width, None if scale == 1 else scale, update_eps, *norm, **tile.options,
+           strided(weight), gain, count, width, None if scale == 1 else scale, update_eps, *norm, **tile.options,
            **overlapping(x.device))

@@ -1,4 +1,4 @@
-"""Self-attention, with its norms of q and k and its rotation. Nothing is transposed or copied between the kernels."""
+"""Self-attention, with the norms of its heads and their rotation. Nothing is transposed between the kernels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from liger_patch import kernels, reference
+from liger_patch import kernels, reference, registry
 from liger_patch.engine.cache import LayerShape
 from liger_patch.engine.linear import Group, Pending
 from liger_patch.engine.norm import NO_NORM, Norm
+from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Run, Unsupported, columns, copy_columns, interleaved
-from liger_patch.ops.internal import LARGEST_HEAD
+from liger_patch.ops.internal import largest_head
 
 KEYS_AND_VALUES = ("keys", "values")  # its side outputs, as a cache holds them but `[tokens, heads * size]`
 
 
 class Attention(NamedTuple):
     name: str
-    qkv: Group  # three linears, or one
+    qkv: Group  # three linears, or one; two if the keys serve as values
     out: Group
     head_size: int
     scale: float
@@ -27,6 +28,8 @@ class Attention(NamedTuple):
     norms_span_heads: bool = False  # or else each head is normalised alone
     rotates: bool = True  # as many of a head's columns as there are angles
     gated: bool = False  # each head of q is followed by a gate, whose sigmoid scales that head's output
+    norms_values: bool = False  # each head of v too, as those of q and k but without a weight
+    keys_as_values: bool = False  # v is k before its norm and its rotation
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -39,19 +42,17 @@ class Attention(NamedTuple):
     def widths(self, run: Run) -> list[int]:
         """Of q, k and v."""
         q = self.out.bases[0].shape(run)[1]
-        kv = (sum(self.qkv.widths(run)) - q * (1 + self.gated)) // 2
+        kv = (sum(self.qkv.widths(run)) - q * (1 + self.gated)) // (1 if self.keys_as_values else 2)
         return [q, kv, kv]
 
     def remembers(self, run: Run, window: int | None) -> LayerShape:
         return LayerShape(self.widths(run)[1] // self.head_size, self.head_size, window)
 
     def check(self, run: Run, hidden: int) -> None:
-        size, angles = self.head_size, run.positions.cos.shape[2]
-        if size > LARGEST_HEAD or size % 2 or angles % 2 or not 0 < angles <= size:
-            raise Unsupported(f"the kernels take no heads of {size} with {angles} rotary angles")
+        check_heads(run, size := self.head_size)
         given = self.qkv.check(run, hidden)
         q, kv, _ = widths = self.widths(run)
-        expected = [q * (1 + self.gated), kv, kv]
+        expected = [q * (1 + self.gated), kv, kv][: 2 if self.keys_as_values else 3]
         if (
             given not in (expected, [sum(expected)])
             or kv <= 0
@@ -67,24 +68,25 @@ class Attention(NamedTuple):
 
     def forward(self, run: Run, x: Tensor) -> Callable[[], Tensor]:
         widths, qkv = self.widths(run), self.qkv.forward(run, x)
+        if self.keys_as_values:
+            qkv = torch.cat([qkv, qkv[:, -widths[1] :]], 1)
         if self.gated:
             projected, qkv, gate = qkv, qkv.new_empty(len(x), sum(widths)), qkv.new_empty(len(x), widths[0])
             copy_columns(*self._gate_apart(widths, qkv, run.save(f"{self.name}.gate", gate), projected))
             del projected
         run.save(f"{self.name}.qkv", qkv)
-        # The gradient of a norm needs q and k as they were.
-        qk = qkv.new_empty(len(qkv), widths[0] + widths[1]) if self.norms and run.keeps_activations else qkv
+        # The gradient of a norm needs its input as it was. So `qk` is apart, and has v too if that is normalised.
+        apart = self.norms and run.keeps_activations
+        qk = qkv.new_empty(len(qkv), sum(widths[: 2 + self.norms_values])) if apart else qkv
         if self.norms_span_heads:
             for norm, part, normed in zip(self.norms, *(_q_and_k(each, widths) for each in (qkv, qk)), strict=True):
                 norm.forward(run, part, normed)
         slots = () if run.state is None else run.state.slots
         kernels.head_rope.forward(qk, qk if self.norms_span_heads else qkv, *self._rotation(run, widths), *slots)
         if run.wanted:
-            run.outputs.update(zip(KEYS_AND_VALUES, (_q_and_k(qk, widths)[1], columns(qkv, widths)[2]), strict=True))
+            run.outputs.update(zip(KEYS_AND_VALUES, self._keys_and_values(widths, qk, qkv), strict=True))
         q, k, v = self._heads(run, widths, run.save(f"{self.name}.qk", qk), qkv, self._copied(run, widths, qk, qkv))
-        # A plain matrix, as offloading does not keep strides.
-        heads = self._attend(run, q, k, v).as_strided((len(qkv), widths[0]), (widths[0], 1))
-        run.save(f"{self.name}.heads", heads)
+        heads = attend(run, self, q, *((k, v, None) if run.state is None else run.state.update(k, v)))
         return self.out.deferred(run, lambda: kernels.glu.forward(gate, heads, "sigmoid") if self.gated else heads)
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool) -> tuple[Any, Pending]:
@@ -98,8 +100,8 @@ class Attention(NamedTuple):
         copies, kv = run.positions.copies, self._copied(run, widths, qk, qkv)
         dkv: Any = None if kv is None else torch.empty_like(kv)
         (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv, dkv), self._heads(run, widths, qk, qkv, kv)
-        dout, out = (self._split_heads(run, each, 0, widths[0]) for each in (dheads, heads))
-        kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *self._masking(run))
+        dout, out = (split_heads(run, each, self.head_size, 0, widths[0]) for each in (dheads, heads))
+        kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking(run, self))
         if copies is not None:
             copies.sum_into(dqkv[:, widths[0] :], dkv)
         for place, name in enumerate(KEYS_AND_VALUES, 1):
@@ -114,6 +116,9 @@ class Attention(NamedTuple):
         if gate is not None:
             plain, dqkv = dqkv, dqkv.new_empty(len(dy), widths[0] + sum(widths))
             copy_columns(*reversed(self._gate_apart(widths, plain, dgate, dqkv)))
+        if self.keys_as_values:
+            dqkv, dvalues = dqkv.tensor_split([-widths[1]], 1)
+            dqkv[:, -widths[1] :].add_(dvalues)
         return self.qkv.backward(run, dqkv, needs_input)
 
     def reference(self, run: Run, x: Tensor) -> Tensor:
@@ -121,7 +126,8 @@ class Attention(NamedTuple):
             return y.reshape(run.rows, len(x) // run.rows, -1, self.head_size).transpose(1, 2)
 
         (cos, sin, ranges, copies), (width, kv, _) = run.positions, self.widths(run)
-        parts = list(self.qkv.reference(run, x).split([width * (1 + self.gated), kv, kv], 1))
+        qkv = self.qkv.reference(run, x)
+        parts = [*qkv[:, : width * (1 + self.gated) + kv].tensor_split([-kv], 1), qkv[:, -kv:]]
         if self.gated:
             parts[0], gate = (
                 y.flatten(1) for y in interleaved(parts[0], width // self.head_size, [self.head_size] * 2)
@@ -129,6 +135,7 @@ class Attention(NamedTuple):
         for place, norm in enumerate(self.norms):
             parts[place] = norm.reference(run, parts[place].unflatten(1, (-1, len(run.tensors[norm.weight]))))
         q, k, v = map(split, parts)
+        v = reference.rms_norm(v, None, self.norms[0].eps) if self.norms_values else v
         q, k = (each.to(v.dtype) for each in (reference.rope(q, k, cos, sin) if self.rotates else (q, k)))
         run.outputs.update(zip(KEYS_AND_VALUES, (y.transpose(1, 2).reshape(len(x), -1) for y in (k, v)), strict=True))
         k, v, _ = (k, v, None) if run.state is None else run.state.update(k, v)
@@ -142,50 +149,69 @@ class Attention(NamedTuple):
         (q, kv), (both, rest) = qkv.tensor_split(widths[:1], 1), projected.tensor_split([2 * widths[0]], 1)
         return (q, gate, kv), (*interleaved(both, widths[0] // self.head_size, [self.head_size] * 2), rest)
 
-    def _attend(self, run: Run, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The queries are the last of the keys, unless they bring their ranges."""
-        if run.state is not None:
-            k, v, ends = run.state.update(k, v)
-            if q.shape[2] == 1:
-                starts, ends = (None, ends) if run.positions.ranges is None else run.positions.ranges[:, 0].unbind(1)
-                return kernels.attention.attend_one(
-                    q, k, v, None, None, starts, ends, None, None, self.scale, None, self.softcap
-                )
-        heads, lse = kernels.attention.forward(q, k, v, None, *self._masking(run))
-        run.save(f"{self.name}.lse", lse)
-        return heads
-
-    def _masking(self, run: Run) -> tuple[Any, ...]:
-        return run.positions.ranges, None, self.scale, run.positions.ranges is None, None, self.softcap
-
     def _rotation(self, run: Run, widths: list[int]) -> tuple[Tensor, Tensor, Any, Any, Any]:
         """The arguments that both passes of `kernels.head_rope` share."""
         (cos, sin, *_), size = run.positions, self.head_size
         heads = widths[0] // size, widths[1] // size, size, cos.shape[2] if self.rotates else 0
         if self.norms_span_heads or not self.norms:
             return cos, sin, None, NO_NORM, heads
-        return cos, sin, [run.tensors[norm.weight] for norm in self.norms], self.norms[0].settings, heads
+        weights = [run.tensors[norm.weight] for norm in self.norms] + [None] * self.norms_values
+        return cos, sin, weights, self.norms[0].settings, heads
+
+    def _keys_and_values(self, widths: list[int], qk: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        return _q_and_k(qk, widths)[1], columns(qk if self.norms_values else qkv, widths)[2]
 
     def _copied(self, run: Run, widths: list[int], qk: Tensor, qkv: Tensor) -> Tensor | None:
-        """k and v side by side, with each row's own copy of a shared prefix. None if no prefix is shared."""
-        if (copies := run.positions.copies) is None:
-            return None
-        kv = qkv.new_empty(len(copies.source), 2 * widths[1])
-        for out, x in zip(kv.chunk(2, 1), (_q_and_k(qk, widths)[1], columns(qkv, widths)[2]), strict=True):
-            copies.spread_into(out, x)
-        return kv
+        """None if no prefix is shared."""
+        copies = run.positions.copies
+        return None if copies is None else copied(copies, *self._keys_and_values(widths, qk, qkv))
 
     def _heads(self, run: Run, widths: list[int], qk: Tensor, qkv: Tensor, kv: Tensor | None) -> list[Tensor]:
-        """q and k from the first matrix and v from the second, unless k and v have been copied to the third."""
-        q, width, _ = widths
-        places = ((qk, q), (qkv, q + width)) if kv is None else ((kv, 0), (kv, width))
-        return [self._split_heads(run, qk, 0, q), *(self._split_heads(run, x, start, width) for x, start in places)]
+        """The finished heads in the first two matrices, unless k and v have been copied to the third."""
+        (q, width, _), size = widths, self.head_size
+        places = ((qk, q), (qk if self.norms_values else qkv, q + width)) if kv is None else ((kv, 0), (kv, width))
+        return [split_heads(run, qk, size, 0, q), *(split_heads(run, x, size, start, width) for x, start in places)]
 
-    def _split_heads(self, run: Run, matrix: Tensor, start: int, width: int) -> Tensor:
-        """Those columns as a `[B,H,S,D]` view."""
-        (tokens, row), size = matrix.shape, self.head_size
-        shape, strides = (run.rows, width // size, tokens // run.rows, size), (tokens // run.rows * row, size, row, 1)
-        return matrix.as_strided(shape, strides, matrix.storage_offset() + start)
+
+def check_heads(run: Run, size: int) -> None:
+    angles = run.positions.cos.shape[2]
+    if size > largest_head(run.dtype) and not registry.wants_references():
+        raise Unsupported(f"the kernels take no heads of {size} in {run.dtype}")
+    if size % 2 or angles % 2 or not 0 < angles <= size:
+        raise Unsupported(f"the kernels take no heads of {size} with {angles} rotary angles")
+
+
+def attend(run: Run, block: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor | None) -> Tensor:
+    """The heads of an attention `block`, side by side. Queries without ranges are the last of the keys."""
+    (batch, count, length, size), ranges = q.shape, run.positions.ranges
+    if run.state is not None and length == 1:
+        starts, ends = (None, ends) if ranges is None else ranges[:, 0].unbind(1)
+        settings = block.scale, None, block.softcap
+        heads = kernels.attention.attend_one(q, k, v, None, None, starts, ends, None, None, *settings)
+    else:
+        heads, lse = kernels.attention.forward(q, k, v, None, *masking(run, block))
+        run.save(f"{block.name}.lse", lse)
+    # A plain matrix, as offloading does not keep strides.
+    return run.save(f"{block.name}.heads", heads.as_strided((batch * length, count * size), (count * size, 1)))
+
+
+def masking(run: Run, block: Any) -> tuple[Any, ...]:
+    return run.positions.ranges, None, block.scale, run.positions.ranges is None, None, block.softcap
+
+
+def copied(copies: Copies, k: Tensor, v: Tensor) -> Tensor:
+    """k and v side by side, with each row's own copy of a shared prefix."""
+    kv = k.new_empty(len(copies.source), 2 * k.shape[1])
+    for out, x in zip(kv.chunk(2, 1), (k, v), strict=True):
+        copies.spread_into(out, x)
+    return kv
+
+
+def split_heads(run: Run, matrix: Tensor, size: int, start: int, width: int) -> Tensor:
+    """Those columns as a `[B,H,S,D]` view."""
+    length, (row, column) = matrix.shape[0] // run.rows, matrix.stride()
+    shape, strides = (run.rows, width // size, length, size), (length * row, size * column, row, column)
+    return matrix.as_strided(shape, strides, matrix.storage_offset() + start * column)
 
 
 def _q_and_k(matrix: Tensor, widths: list[int]) -> tuple[Tensor, Tensor]:

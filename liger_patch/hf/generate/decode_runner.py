@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from liger_patch.engine import capture
 from liger_patch.engine.batch import Batch, upload
+from liger_patch.engine.blocks.shared_attention import SharedAttention
 from liger_patch.engine.cache import Cache, LayerShape, RecurrentShape
 from liger_patch.engine.call import LayerCall, fingerprint
 from liger_patch.engine.decoding import Decoding, first_norm
@@ -22,6 +23,7 @@ from liger_patch.hf.families import decoder_of
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.generate import has_long_rope, outside_the_layers
+from liger_patch.hf.plan.side import Exchange
 from liger_patch.hf.plan.state import state_of
 
 MOST_GRAPHS = 16
@@ -83,7 +85,7 @@ class DecodeRunner:
         counts = torch.full((rows,), length, device=device) if batch.real is None else batch.counts()
         self.length = length if batch.real is None else int(batch.real.sum(1).max())  # of the longest row
         self.most = self.length + most_new
-        self.windows = list(windows)
+        self.windows = list(windows[: sum(map(_has_a_cache, self.layers))])
         logits = self.forward(prompt, batch, counts, is_prompt=True)
         if has_long_rope(decoder_of(self.model)):
             chosen = decoder_of(self.model).rotary_emb.inv_freq
@@ -119,7 +121,7 @@ class DecodeRunner:
         """At the prompt's first layer. The dtype shows only there, as accelerate puts its autocast inside the call."""
         if (signature := (dtype, self._signature())) != self.signature:
             self.reset()
-            shapes = [_shape(call, window) for call, window in zip(self.layers, self.windows, strict=True)]
+            shapes = [_shape(call, window) for call, window in zip(self.layers, self.windows, strict=False)]
             self.cache, self.signature = Cache(shapes, dtype, device), signature
         self.cache.arrange(rows, _capacity(min(self.most, self.length + FIRST_NEW_TOKENS)))
 
@@ -154,7 +156,7 @@ class DecodeRunner:
         """Fill transformers' `cache` as it would be after `steps`, with `length` columns. One more may have run."""
         counts = self.start[1] + steps
         for index, (layer, shape, own) in enumerate(
-            zip(cache.layers, self.cache.shapes, self.cache.layers, strict=True)
+            zip(cache.layers, self.cache.shapes, self.cache.layers, strict=False)
         ):
             if isinstance(shape, RecurrentShape):
                 inputs, state = shape.last(own, counts)
@@ -221,16 +223,22 @@ class _Pass:
         rotary = shallow_copy(decoder.rotary_emb, rope_type="default", _buffers=buffers)
         return shallow_copy(decoder, _modules=decoder._modules | {"rotary_emb": rotary})
 
-    def run_layer(self, x: Tensor, call: LayerCall) -> Tensor:
+    def run_layer(self, x: Tensor, call: LayerCall, exchange: Exchange | None) -> Tensor:
         if self.is_prompt and not self.done:
             self.runner.make_room(len(x), call.dtype, x.device)
         index, cache, layers = self.done, self.runner.cache, self.runner.layers
-        fits = index < len(cache.shapes) and _shape(call, self.runner.windows[index]) == cache.shapes[index]
+        if borrows := exchange is not None and exchange.borrows:
+            fits = len(cache.shapes) <= index < len(layers)
+        else:
+            fits = index < len(cache.shapes) and _shape(call, self.runner.windows[index]) == cache.shapes[index]
         if not (fits and (call.dtype, x.device, len(x)) == (cache.dtype, cache.device, cache.shape[0])):
             raise RuntimeError(_CHANGED)
         self.done += 1
         following = first_norm(layers[self.done]) if self.done < len(layers) else None
-        return self.decoding.run_layer(x, call, cache.state(index, self.counts, self.is_prompt), following)
+        state = None if borrows else cache.state(index, self.counts, self.is_prompt)
+        if exchange is not None:
+            state = exchange.state(state, None if self.is_prompt else self.counts)
+        return self.decoding.run_layer(x, call, state, following)
 
 
 class _Step:
@@ -250,6 +258,11 @@ class _Step:
         if (logits := runner.forward(inputs, batch, counts, is_prompt=False)) is None:
             raise RuntimeError(_CHANGED)
         self.logits = logits
+
+
+def _has_a_cache(call: LayerCall) -> bool:
+    """Those that have none come last."""
+    return not isinstance(call.layer.steps[0].block, SharedAttention)
 
 
 def _shape(call: LayerCall, window: int | None) -> LayerShape | RecurrentShape:

@@ -32,6 +32,8 @@ class Call:
     starts_cache = False  # its cache, if it has one, held nothing
     copies: Copies | None = None
     graphs: ForwardPass | None = None
+    # From the layers:
+    layer_inputs: tuple[Tensor | None, dict[int, Tensor]] = None, {}  # Gemma 4's, and their slices by address
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

@@ -17,12 +17,12 @@ from liger_patch.engine.run import Positions, Unsupported
 from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import runs_ours
 from liger_patch.hf.compat.inspection import is_replica
-from liger_patch.hf.plan import attention, recurrence
+from liger_patch.hf.plan import attention, recurrence, side
 from liger_patch.hf.plan.call import Call
 from liger_patch.hf.plan.decisions import TRACED, Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.adapters import SwitchedOff
-from liger_patch.hf.read.attention import dropout_of, mixer_of
+from liger_patch.hf.read.attention import borrows_keys, dropout_of, lends_keys, mixer_of
 from liger_patch.hf.read.inputs import asks_for, cache_of, is_compact, is_forward_mode, is_matrix
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
@@ -42,7 +42,9 @@ class Reading:
         self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
         self.passed: list[Any] = []  # what the last checks that passed were about: GRPO goes between four kinds of call
 
-    def bind(self, x: Tensor, positions: Positions, recompute: bool = False, outputs: Any = ()) -> LayerCall | Fallback:
+    def bind(
+        self, x: Tensor, positions: Positions, recompute: bool = False, inputs: Any = None, outputs: Any = ()
+    ) -> LayerCall | Fallback:
         parameters: dict[str, Any] = {name: store.get(key) for name, (store, key) in self.sources.items()}
         if not self.kinds.issuperset(map(type, parameters.values())):
             name = next(name for name, each in parameters.items() if type(each) not in self.kinds)
@@ -50,7 +52,7 @@ class Reading:
         try:
             for fetch in self.fetchers:
                 parameters |= fetch()
-            call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, outputs=outputs)
+            call = LayerCall(self.layer, parameters, positions, autocast_dtype(x), recompute, inputs or {}, outputs)
             autocast = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
             if (subject := (call.signature, x.dtype, x.device, x.shape[2], autocast)) not in self.passed:
                 call.check(x)
@@ -104,9 +106,12 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
         return _UNUSUAL
     if cache is not None and (fallback := _of_cache(call, cache, reading)):
         return fallback
-    outputs = KEYS_AND_VALUES if cache is not None and torch.is_grad_enabled() else ()
-    outputs = INPUTS_AND_STATE if cache is not None and reading.is_recurrent else outputs
-    return reading.bind(x, call.positions(mask, cos, sin), recompute, outputs)  # type: ignore[arg-type]
+    decodes = call.decoding is not None or (cache is not None and not torch.is_grad_enabled())
+    if isinstance(inputs := side.inputs(call, reading.layer.names_up_to[-1], mixer, x, keywords, decodes), Fallback):
+        return inputs
+    gives_keys = not (decodes or borrows_keys(mixer)) and (cache is not None or lends_keys(mixer))
+    outputs = INPUTS_AND_STATE if cache is not None and reading.is_recurrent else KEYS_AND_VALUES * gives_keys
+    return reading.bind(x, call.positions(mask, cos, sin), recompute, inputs, outputs)  # type: ignore[arg-type]
 
 
 def without_a_call(reading: Reading | Fallback, module: Any, like: Tensor, training: bool) -> LayerCall | Fallback:

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from liger_patch.engine.blocks import Block
 from liger_patch.engine.layer import Layer, Step
 from liger_patch.engine.run import Unsupported
 from liger_patch.hf.families import StepNames
 from liger_patch.hf.read.attention import attention
 from liger_patch.hf.read.delta import delta
+from liger_patch.hf.read.layer_input import layer_input
 from liger_patch.hf.read.mlp import mlp
 from liger_patch.hf.read.module import Reader, dropout_share, number, require_plain
 from liger_patch.hf.read.norm import norm
@@ -21,18 +24,33 @@ READERS: dict[str, Callable[[Reader, str, Any], Block]] = {
     "linear_attn": delta,
     "mlp": mlp,
 }
+# For blocks that have no module of their own. These are given the layer.
+LAYER_READERS: dict[str, Callable[[Reader, Any], Block]] = {"per_layer_input_gate": layer_input}
+_GAIN = "layer_scalar"
 
 
 def layer(reader: Reader, module: Any) -> Layer:
     steps = [names for names in module._liger_steps if not names.optional or names.block in module._modules]
-    return Layer(tuple(_step(reader, module, names) for names in steps))
+    if has_gain := hasattr(module, _GAIN):
+        reader.fetchers.append(functools.partial(_gain, module._buffers))
+    return Layer(tuple(_step(reader, module, names) for names in steps), _GAIN if has_gain else None)
+
+
+def _gain(buffers: dict[str, Any]) -> dict[str, Tensor]:
+    if type(gain := buffers.get(_GAIN)) is not Tensor or gain.requires_grad or gain.shape != (1,):
+        raise Unsupported(f"{_GAIN} is trained, or is not a buffer of one number")
+    return {_GAIN: gain}
 
 
 def _step(reader: Reader, module: Any, names: StepNames) -> Step:
-    children = module._modules
-    require_plain(names.block, children[names.block])
+    children, kind = module._modules, names.reader or names.block
+    if kind not in LAYER_READERS:
+        require_plain(names.block, children[names.block])
     if names.dropout and dropout_share(names.dropout, children[names.dropout]):
         raise Unsupported(f"{names.dropout} is active", "set its share to 0")
     pre, post = (norm(reader, name, children.get(name)) if name else None for name in (names.pre, names.post))
-    block = READERS[names.reader or names.block](reader, names.block, children[names.block])
+    if kind in LAYER_READERS:
+        block = LAYER_READERS[kind](reader, module)
+    else:
+        block = READERS[kind](reader, names.block, children[names.block])
     return Step(pre, block, post, number(names.scale, getattr(module, names.scale)) if names.scale else 1.0)
