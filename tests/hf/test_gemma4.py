@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 from liger_patch import patch, report
 from liger_patch.testing.accuracy import assert_accurate
-from tests.hf import models
+from tests.hf import models, test_families
 from tests.hf.models import assert_as_accurate_as_stock, assert_same, batch, padded, results, with_lora
 from tests.hf.test_generation import DETAILED, assert_generates_as_stock, generate, prompts
 from tests.hf.test_shared_prefix import DISTINCT, rows
@@ -179,6 +179,16 @@ def test_continuing_transformers_cache(static, launched):
         found.append(logits)
     assert_same(*found)
     assert launched.count("head_rope_forward") == 3 * 5
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
+def test_through_the_multimodal_class(family, replays):
+    stock = test_families.tiny(family)
+    model, tokens = patch(copy.deepcopy(stock), strict=True), batch()["input_ids"].clamp(min=4)
+    assert_as_stock(stock, {"input_ids": tokens, "labels": tokens}, model)
+    assert report(model)["layer"].modules == stock.config.text_config.num_hidden_layers
+    assert torch.equal(*(generate(each, {"input_ids": tokens}, max_new_tokens=2) for each in (model, stock)))
+    assert replays == ["step"]
 
 
 def test_layers_with_experts_run_their_own_modules():
