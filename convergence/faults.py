@@ -58,6 +58,11 @@ FAULTS = {
     "decay and beta swapped": Fault(
         Row("qwen3_5", "packed", "full"), ("kernels.delta.forward_into", "kernels.delta.backward_into"), _gates_swapped
     ),
+    "per-layer input a token late": Fault(
+        Row("gemma4", "padded", "full"),
+        ("kernels.glu.forward", "kernels.glu.backward"),
+        lambda given, _: {"up": given["up"].roll(1, 0)},
+    ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),
         ("kernels.experts.sort",),

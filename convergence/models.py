@@ -46,6 +46,7 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
     shared = {"num_hidden_layers": 4, "layer_types": windowed["layer_types"] * 2, "num_kv_shared_layers": 2}  # type: ignore[operator]
     shared |= {"vocab_size_per_layer_input": sizes.vocabulary, "hidden_size_per_layer_input": 8}
     gemma4 = windowed | shared | {"global_head_dim": size, "final_logit_softcapping": 12.0}
+    unified = windowed | {"global_head_dim": 2 * size, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     # Caps, windows and chunks are far below the released models', which would hardly touch a small, young model.
     extras: dict[str, dict[str, Any]] = {
         "llama4": {"num_local_experts": sizes.experts // 2, "intermediate_size_mlp": hidden, "moe_layers": [1]}
@@ -66,7 +67,8 @@ def _text_settings(family: str, sizes: Sizes) -> dict[str, Any]:
         "gemma3n": windowed | shared | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
         "gemma4_text": windowed | gemma4 | {"enable_moe_block": True, "num_experts": sizes.experts, "top_k_experts": 2}
         | {"moe_intermediate_size": hidden, "attention_k_eq_v": True},
-        "gemma4": gemma4,
+        "gemma4": gemma4 | {"use_double_wide_mlp": True},
+        **dict.fromkeys(("gemma4_unified_text", "gemma4_unified"), unified),
         "mistral": {"sliding_window": sizes.window},
         "ministral": windowed,
         "mixtral": routed | {"num_local_experts": sizes.experts},
@@ -98,6 +100,7 @@ def _outer_settings(family: str, hidden: int) -> dict[str, Any] | None:
         "qwen2_5_vl": qwen | {"window_size": 8, "fullatt_block_indexes": [0]},
         **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen | {"deepstack_visual_indexes": [0]}),
         **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen),
+        "gemma4_unified": None,
         "gemma3": tower | {"vision_use_head": False},
         "paligemma": tower | {"model_type": "siglip_vision_model", "projection_dim": hidden, "vision_use_head": False},
         "mistral3": tower | {"model_type": "pixtral", "patch_size": 2, "head_dim": 8},

@@ -21,6 +21,8 @@ __all__ = [
     "apply_liger_kernel_to_gemma3n",
     "apply_liger_kernel_to_gemma4",
     "apply_liger_kernel_to_gemma4_text",
+    "apply_liger_kernel_to_gemma4_unified",
+    "apply_liger_kernel_to_gemma4_unified_text",
     "apply_liger_kernel_to_gpt_oss",
     "apply_liger_kernel_to_granite",
     "apply_liger_kernel_to_llama",

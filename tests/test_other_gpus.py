@@ -119,12 +119,12 @@ def test_a_delta_layer_compiles_once_for_all_lengths_and_batches(dtype, target):
 
 @pytest.mark.parametrize("target", ["sm_90", *exhaustive("sm_80", "sm_89", "sm_100")])
 def test_the_linears_of_a_decoding_step_fit(target):
-    def linear(rows, widths, dtype=BF16, activation=None, bias=False, rank=0):
+    def linear(rows, widths, dtype=BF16, activation=None, bias=False, rank=0, factor=None):
         weights = [torch.empty(width, 1152, dtype=dtype) for width in widths]
         biases = [weight.new_empty(len(weight)) if bias else None for weight in weights]
         low, up = torch.empty(rows, 3 * rank, dtype=BF16), [torch.empty(width, rank) for width in widths]
         adapted = few_rows.Adapted(low, up, 2.0) if rank else None
-        few_rows.linear(torch.empty(rows, 1152, dtype=BF16), weights, biases, activation, adapted)
+        few_rows.linear(torch.empty(rows, 1152, dtype=BF16), weights, biases, activation, adapted, factor)
 
     with compiling(target) as kernels:
         for rows in (1, 16):
@@ -133,8 +133,9 @@ def test_the_linears_of_a_decoding_step_fit(target):
         linear(32, (1024,), FP32)
         linear(4, (2048, 1024, 1024), rank=16)
         linear(4, (6144, 6144), activation="silu", rank=128)
+        linear(1, (256,), activation="gelu_tanh", factor=torch.empty(1, 256, dtype=BF16))
     linears = [kernel for kernel in kernels if kernel.name == "few_rows_linear"]
-    assert len(linears) == 5 * 2  # each for 16 rows and for 32
+    assert len(linears) == 6 * 2  # each for 16 rows and for 32
     for kernel in linears if target == "sm_90" else ():
         assert "cp.async.cg" in kernel.asm["ptx"] and targets.usage(kernel).spilled_bytes == 0
 

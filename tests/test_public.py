@@ -22,8 +22,8 @@ PACKAGE = {
 FIRST_THREE = "rope=True, cross_entropy=False, fused_linear_cross_entropy=True"
 # The arguments after those, and the families whose one-liners have them.
 ONE_LINERS = {
-    "rms_norm=True, geglu=True, model=None": "gemma gemma2 gemma3_text gemma3n gemma4_text",
-    "layer_norm=True, rms_norm=True, geglu=True, model=None": "gemma3 gemma4 paligemma",
+    "rms_norm=True, geglu=True, model=None": "gemma gemma2 gemma3_text gemma3n gemma4_text gemma4_unified_text",
+    "layer_norm=True, rms_norm=True, geglu=True, model=None": "gemma3 gemma4 gemma4_unified paligemma",
     "rms_norm=True, swiglu=True, model=None": (
         "gpt_oss granite llama mistral mixtral olmo2 olmo3 phi3 qwen2 qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe "
         "qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3 ministral ministral3 mistral3"

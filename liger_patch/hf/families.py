@@ -44,6 +44,7 @@ _HYBRID = (
     StepNames("input_layernorm", "self_attn", reader="gated attention", optional=True),
     PRE_NORM[1],
 )
+_GEMMA4 = (*SANDWICH, StepNames(None, "per_layer_input_gate", "post_per_layer_input_norm", optional=True))
 _GRANITE = tuple(step._replace(scale="residual_multiplier") for step in PRE_NORM)
 _PHI3 = (PRE_NORM[0]._replace(dropout="resid_attn_dropout"), PRE_NORM[1]._replace(dropout="resid_mlp_dropout"))
 
@@ -123,8 +124,10 @@ FAMILIES = {family.model_type: family for family in (
     Family("gemma3", "Gemma3", GEMMA_NORM, steps=SANDWICH, text_type="gemma3_text"),
     Family("paligemma", "PaliGemma", needs_padding=IMAGES, names={"Model": ""}),
     Family("gemma3n", "Gemma3n", WIDE_NORM, "single", INPUTS, INPUTS, "gemma3n_text"),
-    Family("gemma4_text", "Gemma4", WIDE_NORM, "single", INPUTS, names=_ROUTER),
-    Family("gemma4", "Gemma4", WIDE_NORM, "single", INPUTS, text_type="gemma4_text", names=_ROUTER),
+    Family("gemma4_text", "Gemma4", WIDE_NORM, "single", _GEMMA4, names=_ROUTER),
+    Family("gemma4", "Gemma4", WIDE_NORM, "single", _GEMMA4, text_type="gemma4_text", names=_ROUTER),
+    Family("gemma4_unified_text", "Gemma4Unified", WIDE_NORM, "single", SANDWICH),
+    Family("gemma4_unified", "Gemma4Unified", WIDE_NORM, "single", SANDWICH, text_type="gemma4_unified_text"),
     Family("mistral", "Mistral"),
     Family("ministral", "Ministral"),
     Family("ministral3", "Ministral3"),
@@ -142,6 +145,8 @@ FAMILIES = {family.model_type: family for family in (
 
 def has_experts(config: Any) -> bool:
     """For the families whose config can leave them out."""
+    if getattr(config, "enable_moe_block", False):
+        return True
     if not (hasattr(config, "mlp_only_layers") and getattr(config, "num_experts", None)):
         return False
     return not set(config.mlp_only_layers or ()) >= set(range(config.num_hidden_layers))

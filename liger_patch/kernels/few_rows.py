@@ -14,8 +14,9 @@ from torch import Tensor
 
 from liger_patch import hardware
 from liger_patch.kernels.glu import activate, compile_joined
-from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, overlapping, power_of_two
+from liger_patch.kernels.launcher import cdiv, compile_ahead, launch, nowhere, overlapping, power_of_two, strided
 from liger_patch.kernels.math import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from liger_patch.kernels.rows import at
 from liger_patch.kernels.tiles import few_rows_tile
 
 MOST_ROWS = 32
@@ -59,15 +60,16 @@ def _chosen(first: tl.tensor, second: tl.tensor, third: tl.tensor, index: tl.ten
 @triton.jit(do_not_specialize=["count"])
 def few_rows_linear(
     out: tl.tensor, x: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, b0: tl.tensor, b1: tl.tensor,
-    b2: tl.tensor, hidden: tl.tensor, u0: tl.tensor, u1: tl.tensor, u2: tl.tensor, scale: tl.tensor, count: tl.tensor,
-    INNER: tl.constexpr, WIDTH: tl.constexpr, OTHERS: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr,
-    LOW: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    b2: tl.tensor, hidden: tl.tensor, u0: tl.tensor, u1: tl.tensor, u2: tl.tensor, scale: tl.tensor, factor: tl.tuple,
+    count: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, OTHERS: tl.constexpr, RANK: tl.constexpr,
+    PADDED: tl.constexpr, LOW: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:
     """`w0` has `WIDTH` rows. `w1` is the up projection if there is an activation; else it and `w2` have `OTHERS`.
 
-    `u0` to `u2` are their adapters' B matrices, and `hidden` has `LOW` columns.
+    `u0` to `u2` are their adapters' B matrices, and `hidden` has `LOW` columns. A `factor` stands in for up's output.
     """
+    HAS_UP: tl.constexpr = ACTIVATION is not None and factor is None
     tile, weight, bias, width, offset, adapter, low = tl.program_id(0), w0, b0, WIDTH, 0, u0, hidden
     if OTHERS > 0:
         FIRST: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -89,7 +91,7 @@ def few_rows_linear(
     elif AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
         lines = starts[:, None] + tl.minimum(tl.arange(0, AHEAD) * 64, INNER - 1)[None, :]
         prefetch(weight + lines)
-        if ACTIVATION is not None:
+        if HAS_UP:
             prefetch(w1 + lines)
     # The kernel before an adapted one makes `hidden`, and lets this one start only once `x` is there. So the two run
     # side by side, and `x` is read past the L1 cache, which only a wait refreshes.
@@ -105,7 +107,7 @@ def few_rows_linear(
         values = tl.load(x + rows[None, :, None] * INNER + across, inside, 0, cache_modifier=".cg")
         places = starts[None, None, :] + down
         total = tl.dot(values, tl.load(weight + places, down < INNER, 0).to(values.dtype), total)
-        if ACTIVATION is not None:
+        if HAS_UP:
             ups = tl.dot(values, tl.load(w1 + places, down < INNER, 0).to(values.dtype), ups)
     result = tl.sum(total, 0)
     if hidden is not None:
@@ -113,7 +115,10 @@ def few_rows_linear(
         result += scale * _adapter(low, first_b, rows, count, RANK, LOW)
     if b0 is not None:
         result += tl.load(bias + columns, columns < width, other=0).to(tl.float32)[None, :]
-    if ACTIVATION is not None:
+    if factor is not None:
+        inside = (rows < count)[:, None] & (columns < width)[None, :]
+        result = activate(result, ACTIVATION)[0] * tl.load(at(factor, rows.to(tl.int64), columns), inside)
+    if HAS_UP:
         up = tl.sum(ups, 0)
         if hidden is not None:
             up += scale * _adapter(hidden + RANK, second_b, rows, count, RANK, LOW)
@@ -139,18 +144,23 @@ def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> bool:
 
 
 def linear(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None = None
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None = None,
+    factor: Tensor | None = None,
 ) -> Tensor:
-    """One linear; or three with their outputs side by side; or with an `activation`, the gated product of two."""
-    _compile_for_every_batch(x, weights, biases, activation, adapted)
-    programs, width, arguments, options = _plan(x.shape[0], x, weights, biases, activation, adapted)
+    """One linear; or three with their outputs side by side; or with an `activation`, the gated product of two.
+
+    With a `factor` too, it is the gated product of one linear and that matrix.
+    """
+    _compile_for_every_batch(x, weights, biases, activation, adapted, factor)
+    programs, width, arguments, options = _plan(x.shape[0], x, weights, biases, activation, adapted, factor)
     out = x.new_empty(x.shape[0], width)
     launch(few_rows_linear, programs, x.device, out, x, *arguments, **options)
     return out
 
 
 def _compile_for_every_batch(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None, adapted: Adapted | None,
+    factor: Tensor | None,
 ) -> None:
     """Get both tiles ready, and the activation that follows cuBLAS on more rows. Later calls only look that up."""
     first, device = weights[0], x.device
@@ -160,21 +170,21 @@ def _compile_for_every_batch(
         return
     unused = nowhere(x.dtype, device)
     for count in (1, MOST_ROWS):
-        _, _, arguments, options = _plan(count, x, weights, biases, activation, adapted)
+        _, _, arguments, options = _plan(count, x, weights, biases, activation, adapted, factor)
         compile_ahead(few_rows_linear, device, unused, unused, *arguments, **options)
-    if activation is not None:
+    if activation is not None and factor is None:
         compile_joined(first.shape[0], x.dtype, device, activation)
     _compiled.add(key)
 
 
 def _plan(
     count: int, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], activation: str | None,
-    adapted: Adapted | None,
+    adapted: Adapted | None, factor: Tensor | None,
 ) -> tuple[int, int, tuple[Any, ...], dict[str, int]]:
     """For `count` rows like those of `x`: the programs, the output's width, the arguments after `x`, the options."""
     inner, width = x.shape[1], weights[0].shape[0]
     others = weights[1].shape[0] if len(weights) == 3 else 0
-    step_bytes = weights[0].element_size() * (2 if activation else 1)
+    step_bytes = weights[0].element_size() * (2 if activation and factor is None else 1)
     tile = few_rows_tile(count, inner, width + 2 * others, step_bytes, hardware.of(x.device))
     programs, absent = cdiv(width, tile["COLUMNS"]) + 2 * cdiv(others, tile["COLUMNS"]), [None] * (3 - len(weights))
     lora: tuple[Any, ...] = (None,) * 5
@@ -182,5 +192,6 @@ def _plan(
     if adapted is not None:
         lora, rank = (adapted.hidden, *adapted.matrices, *absent, adapted.scale), adapted.matrices[0].shape[1]
         ranks = rank, max(16, power_of_two(rank)), adapted.hidden.shape[1]
-    arguments = (*weights, *absent, *biases, *absent, *lora, count, inner, width, others, *ranks, activation)
+    tensors = (*weights, *absent, *biases, *absent, *lora, strided(factor))
+    arguments = (*tensors, count, inner, width, others, *ranks, activation)
     return programs, width + 2 * others, arguments, tile | overlapping(x.device)

@@ -23,6 +23,8 @@ KINDS = {
     "qwen2 with adapters": {"size": 24, "bias": True, "rank": 3},
     "qwen3": {"size": 128, "qk": "head"},
     "gemma3": {"size": 80, "qk": "head", "post": True, "norm": GEMMA, "softcap": 3.0, "activation": "tanh"},
+    "gemma4": {"size": 40, "qk": "head", "post": True, "norms_values": True, "rank": 2},
+    "keys as values": {"size": 16, "qk": "head", "rotary": 8, "norms_values": True, "keys_as_values": True},
     "phi3": {"size": 48, "joined": True, "rotary": 24, "rank": 2},
     "granite": {"size": 32, "scale": 0.22},
     "olmo2": {"size": 32, "qk": "all", "pre": False, "post": True, "norm": (1e-3, 0.0, False)},
@@ -45,7 +47,7 @@ KINDS = {
 def layer(
     dtype, size, *, hidden=72, length=37, bias=False, joined=False, rank=0, dropout=0.0, qk=None, rotary=None,
     softcap=None, activation="silu", pre=True, post=False, norm=(1e-3, 0.0, True), scale=1.0, bits=None, dora=False,
-    gated=False, delta=None, experts=None, top=3,
+    gated=False, delta=None, norms_values=False, keys_as_values=False, experts=None, top=3,
 ):  # fmt: skip
     """An input of two rows, and a call on it. `qk` says whether q and k are normalised by "head" or "all" at once.
 
@@ -89,8 +91,9 @@ def layer(
 
     def attention():
         norms = (normed("q", q if qk == "all" else size), normed("k", kv if qk == "all" else size)) if qk else ()
-        linears = group(hidden, q=q * (1 + gated), k=kv, v=kv), group(q, o=hidden)
-        return Attention("attention", *linears, size, size**-0.5, softcap, norms, qk == "all", rotary != 0, gated)
+        linears = group(hidden, q=q * (1 + gated), k=kv, **{} if keys_as_values else {"v": kv}), group(q, o=hidden)
+        kind = qk == "all", rotary != 0, gated, norms_values, keys_as_values
+        return Attention("attention", *linears, size, size**-0.5, softcap, norms, *kind)
 
     def mlp():
         return MLP("mlp", group(hidden, gate=wide, up=wide), group(wide, down=hidden), activation)

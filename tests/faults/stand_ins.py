@@ -30,9 +30,9 @@ def norm_backward(dx, dy, x, weight, train_weight, norm, addend=None, y=None):
     return dweight if train_weight else None
 
 
-def add(total, x, update, scale, update_weight, update_eps, normed, weight, norm):
+def add(total, x, update, scale, update_weight, update_eps, normed, weight, norm, gain=None):
     update = update if update_weight is None else reference.rms_norm(update, update_weight, update_eps, *norm[1:])
-    total.copy_((x + scale * update).view(total.shape))
+    total.copy_(((x + scale * update) * (1 if gain is None else gain)).view(total.shape))
     if normed is not None:
         norm_forward(normed, total.view(x.shape), weight, norm)
 
@@ -42,6 +42,14 @@ def glu(gate_up, activation):
     return reference.swiglu(*halves) if name == "silu" else reference.geglu(*halves, name)
 
 
+def gated(gate, up, activation):
+    return gate.sigmoid() * up if activation == "sigmoid" else glu(torch.cat([gate, up], -1), activation)
+
+
+def gated_backward(dy, gate, up, activation):
+    return pulled_back(lambda *halves: gated(*halves, activation), (gate, up), dy)[1:]
+
+
 def glu_backward(dgate_up, dy, gate_up, activation, rebuild):
     product, found = pulled_back(lambda x: glu(x, activation), (gate_up,), dy)
     dgate_up.copy_(found)
@@ -49,19 +57,19 @@ def glu_backward(dgate_up, dy, gate_up, activation, rebuild):
         dy.copy_(product)
 
 
-def turned(qkv, q_weight, k_weight, cos, sin, norm, shape):
+def turned(qkv, weights, cos, sin, norm, shape):
     heads, kv_heads, size, rotary = shape
-    q, k = qkv.view(len(qkv), -1, size)[:, : heads + kv_heads].split([heads, kv_heads], 1)
-    q, k = (x if w is None else reference.rms_norm(x, w, *norm) for x, w in ((q, q_weight), (k, k_weight)))
+    parts = qkv.view(len(qkv), -1, size).tensor_split([heads, heads + kv_heads], 1)
+    q, k, *v = [reference.rms_norm(x, w, *norm) for x, w in zip(parts, weights, strict=False)] or parts[:2]
     x, rest = torch.cat([q, k], 1).unflatten(0, (-1, cos.shape[:-1].numel())).split([rotary, size - rotary], 3)
     if rotary:
         other = torch.cat([-x[..., rotary // 2 :], x[..., : rotary // 2]], 3)
         x = x * cos.view(-1, 1, rotary) + other * sin.view(-1, 1, rotary)
-    return torch.cat([x, rest], 3).view(len(qkv), -1)
+    return torch.cat([torch.cat([x, rest], 3).flatten(0, 1), *v], 1).flatten(1)
 
 
 def rope_forward(out, qkv, cos, sin, weights, norm, shape, cache=None, counts=None):
-    (heads, kv_heads, *_), qk = shape, turned(qkv, *weights or (None, None), cos, sin, norm, shape)
+    (heads, kv_heads, *_), qk = shape, turned(qkv, weights or (), cos, sin, norm, shape)
     out[:, : qk.shape[1]] = qk
     if cache is not None:
         _, batch, _, slots, size = cache.shape
@@ -73,10 +81,11 @@ def rope_forward(out, qkv, cos, sin, weights, norm, shape, cache=None, counts=No
 
 
 def rope_backward(dqkv, qkv, cos, sin, weights, norm, shape, train_weights):
-    dqk, inputs = dqkv[:, : (shape[0] + shape[1]) * shape[2]], (qkv, *(weights or (None, None)))
-    _, found, *dweights = pulled_back(lambda *x: turned(*x, cos, sin, norm, shape), inputs, dqk)
+    weights = weights or ()
+    dqk = dqkv if len(weights) == 3 else dqkv[:, : (shape[0] + shape[1]) * shape[2]]
+    _, found, *dweights = pulled_back(lambda x, *w: turned(x, w, cos, sin, norm, shape), (qkv, *weights), dqk)
     dqk.copy_(found[:, : dqk.shape[1]])
-    return dweights
+    return dweights[:2] or [None, None]
 
 
 def attend(q, k, v, sinks, ranges, key_mask, scale, causal, window, softcap):
@@ -113,7 +122,7 @@ def on_memory_alone(function):
 KERNELS = {
     kernels.rms_norm: {"forward_into": norm_forward, "backward_into": norm_backward},
     kernels.residual: {"add": add},
-    kernels.glu: {"forward_joined": glu, "backward_joined": glu_backward},
+    kernels.glu: {"forward": gated, "backward": gated_backward, "forward_joined": glu, "backward_joined": glu_backward},
     kernels.head_rope: {"forward": rope_forward, "backward": rope_backward},
     kernels.attention: {"forward": attend, "backward_into": attend_backward, "attend_one": attend_one},
     kernels.gather: {"rows_into": gather},

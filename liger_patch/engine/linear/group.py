@@ -80,13 +80,18 @@ class Group:
             return functools.partial(self.forward, run, x)
         return lambda: self.forward(run, make_input())
 
-    def on_few_rows(self, run: Run, x: Tensor, activation: str | None = None) -> Tensor | None:
-        """A decoding step's product, or with an `activation` the gated one. None where that kernel does not serve."""
+    def on_few_rows(
+        self, run: Run, x: Tensor, activation: str | None = None, factor: Tensor | None = None
+    ) -> Tensor | None:
+        """A decoding step's product, or with an `activation` the gated one. None where that kernel does not serve.
+
+        A `factor` is what the gate multiplies, for a group that has no up projection.
+        """
         if run.state is None or not self.weights:
             return None
         weights = [run.tensors[name] for name in self.weights]
         biases = [run.tensors.get(each.bias) for each in self.bases]
-        if activation and len(weights) == 1:
+        if activation and factor is None and len(weights) == 1:
             if self.adapters:
                 return None
             weights, biases = weights[0].chunk(2), [None, None] if biases[0] is None else biases[0].chunk(2)
@@ -96,7 +101,7 @@ class Group:
         adapted = self.adapters.on_few_rows(run, x, len(weights)) if self.adapters else None
         if self.adapters and not adapted:
             return None
-        return kernels.few_rows.linear(x, weights, biases, activation, adapted)
+        return kernels.few_rows.linear(x, weights, biases, activation, adapted, factor)
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool = True) -> tuple[Any, Pending]:
         """The gradient of the input if that is needed, and those of the parameters once the input is there."""

@@ -21,7 +21,7 @@ from liger_patch.hf.read.adapters import is_lora
 from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.mlp import activation_of
-from liger_patch.ops.internal import LARGEST_HEAD
+from liger_patch.ops.internal import largest_head
 
 _OPS = {"router": "softmax", "delta_rule": "gated_delta_rule", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
 # The parts that are decided at each call, and what it means if a call did not come to decide one.
@@ -125,8 +125,9 @@ class _Describer:
             implementation = "triton" if self.on_kernels else "torch"
             return Entry(self.title, part, running, "decoder layer", implementation, (*notes, *self._layer_remarks()))
         op, traits, remarks = self._op(part, ready[0])
-        if part == "attention" and 0 < (wide := sum(each.head_dim > LARGEST_HEAD for each in ready)) < len(ready):
-            remarks.append(f"{wide} with heads over {LARGEST_HEAD} run on torch")
+        largest = largest_head(self.model.dtype)
+        if part == "attention" and 0 < (wide := sum(each.head_dim > largest for each in ready)) < len(ready):
+            remarks.append(f"{wide} with heads over {largest} run on torch")
         choice = registry.explain(op, self.model.device, self.model.dtype, traits)
         if "triton" in choice.passed_over:
             remarks.append(f"triton {choice.passed_over['triton']}")
@@ -189,7 +190,8 @@ class _Describer:
             if options.attention_normalizer != "softmax":
                 return options.attention_normalizer, (), ["the scores are formed"]
             traits = ("softcap",) * (module._liger_caps and module.attn_logit_softcapping is not None)
-            traits += ("sinks",) * hasattr(module, "sinks") + ("huge_head",) * (module.head_dim > LARGEST_HEAD)
+            traits += ("sinks",) * hasattr(module, "sinks")
+            traits += ("huge_head",) * (module.head_dim > largest_head(self.model.dtype))
             return part, traits, ["in training, dropout takes torch's slower path"] if dropout_of(module) else []
         if part == "loss":
             found = [plan.decisions.get("head", {}).get(None) for plan in (self.now, self.call)]

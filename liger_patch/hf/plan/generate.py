@@ -113,9 +113,11 @@ def of_call(model: Any, tokens: Any, config: Any, criteria: Any, cache: Any, inp
     if any(getattr(config, x) or inputs.get(x) for x in _OUTPUTS) or config.prefill_chunk_size or config.is_assistant:
         return logged("the call asks for attentions, hidden states, a chunked prefill or assistance")
     plain = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
-    plain = plain and len(cache.layers) == len(decoder_of(model).layers) and is_empty(cache)
+    # The last layers may borrow their keys. Depending on the release, a cache has a placeholder for each, or nothing.
+    own = len(decoder_of(model).layers) - getattr(decoder_of(model).config, "num_kv_shared_layers", 0)
+    plain = plain and len(cache.layers) in (own, len(decoder_of(model).layers)) and is_empty(cache)
     kinds = DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
-    plain = plain and all(type(each) in kinds and not getattr(each, "record_past", False) for each in cache.layers)
+    plain = plain and all(type(x) in kinds and not getattr(x, "record_past", False) for x in cache.layers[:own])
     if not (plain and inputs.get("use_cache")):
         return logged("the call chooses its cache", "leave out the cache, cache_implementation and use_cache")
     media = _media_names(model)
