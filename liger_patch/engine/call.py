@@ -16,7 +16,7 @@ from liger_patch.engine.layer import Following, Layer
 from liger_patch.engine.run import Positions, Run, State
 from liger_patch.ops.internal import first_order_only
 
-OPS = ("rms_norm", "rope", "attention", "swiglu", "geglu")
+OPS = ("rms_norm", "rope", "attention", "swiglu", "geglu", "experts")
 
 
 def on_kernels(device: torch.device, dtype: torch.dtype) -> bool:

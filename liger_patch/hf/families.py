@@ -86,16 +86,16 @@ class Family:
         return kind in (self.model_type, self.text_type) and isinstance(model, self.cls("PreTrainedModel"))
 
     def of(self, config: Any) -> "Family":
-        """Qwen3-Next may have experts or not. PaliGemma and Mistral 3 name the family of their language model."""
+        """PaliGemma and Mistral 3 name the family of their language model."""
         kind = config.get_text_config().model_type
         if kind in (self.model_type, self.text_type):
-            return replace(self, steps=EXPERTS) if has_experts(config.get_text_config()) else self
+            return self
         if (text := family_of(kind)) is None:
             raise unsupported(f"{self.model_type} around a language model of type {kind!r}")
         return replace(self, norm=text.norm, rope=text.rope, steps=text.steps, like=text)
 
 
-EXPERTS = "its layers have experts"
+EXPERTS = "each of its experts takes every token"
 IMAGES, INPUTS = "its decoder is given image positions or masks", "each of its layers has inputs of its own"
 _QWEN2_MLP, _ROUTER = {"MLP": "Qwen2MLP"}, {"TopKRouter": "Gemma4TextRouter"}
 _ON_THE_WAY = ("_checkpoint_wrapped_module", "_orig_mod", "language_model", "model")  # the first two are torch's
@@ -108,16 +108,16 @@ FAMILIES = {family.model_type: family for family in (
     Family("mllama", "Mllama", needs_padding=IMAGES, text_type="mllama_text_model",
            names={"Attention": "MllamaTextSelfAttention", "DecoderLayer": "MllamaSelfAttentionDecoderLayer"}),
     Family("qwen2", "Qwen2"),
-    Family("qwen2_moe", "Qwen2Moe", steps=EXPERTS),
+    Family("qwen2_moe", "Qwen2Moe"),
     Family("qwen2_vl", "Qwen2VL", text_type="qwen2_vl_text", names=_QWEN2_MLP),
     Family("qwen2_5_vl", "Qwen2_5_VL", text_type="qwen2_5_vl_text", names=_QWEN2_MLP),
     Family("qwen3", "Qwen3"),
-    Family("qwen3_moe", "Qwen3Moe", steps=EXPERTS),
+    Family("qwen3_moe", "Qwen3Moe"),
     Family("qwen3_vl", "Qwen3VL", text_type="qwen3_vl_text"),
-    Family("qwen3_vl_moe", "Qwen3VLMoe", steps=EXPERTS, text_type="qwen3_vl_moe_text"),
+    Family("qwen3_vl_moe", "Qwen3VLMoe", text_type="qwen3_vl_moe_text"),
     Family("qwen3_next", "Qwen3Next", GEMMA_NORM, steps=_HYBRID),
     Family("qwen3_5", "Qwen3_5", GEMMA_NORM, steps=_HYBRID, text_type="qwen3_5_text"),
-    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=EXPERTS, text_type="qwen3_5_moe_text"),
+    Family("qwen3_5_moe", "Qwen3_5Moe", GEMMA_NORM, steps=_HYBRID, text_type="qwen3_5_moe_text"),
     Family("gemma", "Gemma", GEMMA_NORM),
     Family("gemma2", "Gemma2", GEMMA_NORM, steps=SANDWICH),
     Family("gemma3_text", "Gemma3", GEMMA_NORM, steps=SANDWICH),
@@ -132,8 +132,8 @@ FAMILIES = {family.model_type: family for family in (
     Family("ministral", "Ministral"),
     Family("ministral3", "Ministral3"),
     Family("mistral3", "Mistral3", names={"Model": "", "RMSNorm": ""}),
-    Family("mixtral", "Mixtral", steps=EXPERTS),
-    Family("gpt_oss", "GptOss", WIDE_NORM, "narrow", EXPERTS, names={"MLP": ""}),
+    Family("mixtral", "Mixtral"),
+    Family("gpt_oss", "GptOss", WIDE_NORM, "narrow", names={"MLP": ""}),
     Family("phi3", "Phi3", steps=_PHI3, restarts_at="original_max_position_embeddings"),
     Family("granite", "Granite", steps=_GRANITE),
     Family("olmo2", "Olmo2", WIDE_NORM, "cast", _OLMO),
@@ -141,15 +141,6 @@ FAMILIES = {family.model_type: family for family in (
     Family("smollm3", "SmolLM3"),
 )}
 # fmt: on
-
-
-def has_experts(config: Any) -> bool:
-    """For the families whose config can leave them out."""
-    if getattr(config, "enable_moe_block", False):
-        return True
-    if not (hasattr(config, "mlp_only_layers") and getattr(config, "num_experts", None)):
-        return False
-    return not set(config.mlp_only_layers or ()) >= set(range(config.num_hidden_layers))
 
 
 def family_of(model_type: str) -> Family | None:

@@ -119,6 +119,12 @@ def _narrowed(
     return torch.stack([lo, hi], 2).clamp(0, keys).to(dtype).expand(-1, queries, -1)
 
 
+def sinks_gradient(sinks: Tensor, statistics: Tensor) -> Tensor:
+    """From what the backward pass returns. Not public."""
+    weights = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - statistics[:, :, 0])
+    return -(weights * statistics[:, :, 1]).sum((0, 2)).to(sinks.dtype)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -144,10 +150,7 @@ class _Attention(torch.autograd.Function):
         first_order_only("attention")
         sinks, *saved = ctx.saved_tensors
         dq, dk, dv, statistics = kernels.attention.backward(dout, *saved, *ctx.settings)
-        dsinks = None
-        if ctx.needs_input_grad[7]:
-            weights = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - statistics[:, :, 0])
-            dsinks = -(weights * statistics[:, :, 1]).sum((0, 2)).to(sinks.dtype)
+        dsinks = sinks_gradient(sinks, statistics) if ctx.needs_input_grad[7] else None
         return dq, dk, dv, None, None, None, None, dsinks, None, None
 
 

@@ -49,7 +49,7 @@ def experts(
             raise TypeError(f"{op}: {name} is {each.dtype}; expected {x.dtype}, as x is")
     x, cast = x.to(dtype), {name: each if each is None else each.to(dtype) for name, each in parameters.items()}
     traits = present(huge_count=len(down) > MOST_EXPERTS or chosen.numel() > MOST_CHOICES)
-    run = select(op, traits, x=x, chosen=chosen, weights=weights, **cast)
+    run: Any = select(op, traits, x=x, chosen=chosen, weights=weights, **cast)
     run = run if chosen.numel() and down.numel() else reference.experts
     return run(x, chosen, weights, *cast.values(), *gating)
 

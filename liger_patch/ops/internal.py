@@ -1,6 +1,6 @@
 """What the engine and `hf` take from this package beside the public ops. None of it is public."""
 
-from liger_patch.ops._attention import LARGEST_HEAD, largest_head
+from liger_patch.ops._attention import largest_head, sinks_gradient
 from liger_patch.ops._dispatch import KERNEL_DTYPES, WIDEST_ROW, autocast_dtype, first_order_only
 from liger_patch.ops._experts import MOST_EXPERTS
 from liger_patch.ops._gated_norm import gated_rms_norm
@@ -13,7 +13,6 @@ __all__ = [
     "ACTIVATIONS",
     "KERNEL_DTYPES",
     "LARGEST_DELTA_HEAD",
-    "LARGEST_HEAD",
     "MOST_EXPERTS",
     "MOST_TAPS",
     "WIDEST_ROW",
@@ -25,4 +24,5 @@ __all__ = [
     "largest_head",
     "linear_cross_entropy_of_rows",
     "product_into",
+    "sinks_gradient",
 ]

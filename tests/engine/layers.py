@@ -93,6 +93,7 @@ def layer(
         norms = (normed("q", q if qk == "all" else size), normed("k", kv if qk == "all" else size)) if qk else ()
         linears = group(hidden, q=q * (1 + gated), k=kv, **{} if keys_as_values else {"v": kv}), group(q, o=hidden)
         kind = qk == "all", rotary != 0, gated, norms_values, keys_as_values
+        kind += (new("sinks", 4, scale=1),) if experts == "clamped" else ()
         return Attention("attention", *linears, size, size**-0.5, softcap, norms, *kind)
 
     def mlp():
@@ -105,10 +106,8 @@ def layer(
         return Stacked(weight, own_bias, transposed, *adapter)
 
     def mixture():
-        router, stacks = (
-            group(hidden, router=3),
-            (stacked("gate_ups", 2 * wide, hidden), stacked("downs", hidden, wide)),
-        )
+        router = group(hidden, router=3)
+        stacks = stacked("gate_ups", 2 * wide, hidden), stacked("downs", hidden, wide)
         if experts == "parallel":
             router = Router(router, top, True, normed("router"), 0.5, new("gains", 3, scale=1))
             routed = Experts(router, *stacks, Gating("gelu_tanh"), None, normed("experts"))

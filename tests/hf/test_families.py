@@ -65,9 +65,8 @@ def kernels_of(family):
     row = FAMILIES[family].of(models.config_for(family, SIZES))
     names = {"rms_norm_backward", "attention_dkv", "cross_entropy_forward", "scale_and_cast"}
     names |= {"rope_rotate"} if isinstance(row.steps, str) else {"head_rope_backward", "residual_add"}
-    names |= {"clamped_glu"} if family == "gpt_oss" else {"glu_backward"}
-    if row.cls("TopKRouter") and family != "gemma4":
-        names |= {"softmax_backward", "experts_mix", "experts_mix_backward"}
+    routed = row.cls("TopKRouter") and family != "gemma4"
+    names |= {"experts_route_backward", "experts_outer"} if routed else {"glu_backward"}
     return names | ({"gated_norm", "causal_conv_spread", "delta_gradients"} if row.cls("GatedDeltaNet") else set())
 
 

@@ -12,7 +12,7 @@ from liger_patch.engine.linear import Group, Pending
 from liger_patch.engine.norm import NO_NORM, Norm
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Run, Unsupported, columns, copy_columns, interleaved
-from liger_patch.ops.internal import largest_head
+from liger_patch.ops.internal import KERNEL_DTYPES, largest_head, sinks_gradient
 
 KEYS_AND_VALUES = ("keys", "values")  # its side outputs, as a cache holds them but `[tokens, heads * size]`
 
@@ -30,6 +30,7 @@ class Attention(NamedTuple):
     gated: bool = False  # each head of q is followed by a gate, whose sigmoid scales that head's output
     norms_values: bool = False  # each head of v too, as those of q and k but without a weight
     keys_as_values: bool = False  # v is k before its norm and its rotation
+    sinks: str | None = None  # a logit for each head, which joins its softmax and carries no value
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -37,7 +38,7 @@ class Attention(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*self.qkv.names, *self.out.names, *(norm.weight for norm in self.norms))
+        return (*self.qkv.names, *self.out.names, *(norm.weight for norm in self.norms), *filter(None, [self.sinks]))
 
     def widths(self, run: Run) -> list[int]:
         """Of q, k and v."""
@@ -61,6 +62,8 @@ class Attention(NamedTuple):
             or self.out.check(run, q) != [hidden]
         ):
             raise Unsupported(f"the shapes of the weights of {self.name} do not fit together")
+        if self.sinks and ((x := run.tensors[self.sinks]).shape != (q // size,) or x.dtype not in KERNEL_DTYPES):
+            raise Unsupported(f"{self.sinks} is not one number a head")
         for norm, width in zip(self.norms, widths, strict=False):
             norm.check(run, width if self.norms_span_heads else size)
         if len({(norm.settings, run.tensors[norm.weight].dtype) for norm in self.norms}) > 1:
@@ -86,7 +89,8 @@ class Attention(NamedTuple):
         if run.wanted:
             run.outputs.update(zip(KEYS_AND_VALUES, self._keys_and_values(widths, qk, qkv), strict=True))
         q, k, v = self._heads(run, widths, run.save(f"{self.name}.qk", qk), qkv, self._copied(run, widths, qk, qkv))
-        heads = attend(run, self, q, *((k, v, None) if run.state is None else run.state.update(k, v)))
+        seen = (k, v, None) if run.state is None else run.state.update(k, v)
+        heads = attend(run, self, q, *seen, run.tensors.get(self.sinks))
         return self.out.deferred(run, lambda: kernels.glu.forward(gate, heads, "sigmoid") if self.gated else heads)
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool) -> tuple[Any, Pending]:
@@ -101,7 +105,9 @@ class Attention(NamedTuple):
         dkv: Any = None if kv is None else torch.empty_like(kv)
         (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv, dkv), self._heads(run, widths, qk, qkv, kv)
         dout, out = (split_heads(run, each, self.head_size, 0, widths[0]) for each in (dheads, heads))
-        kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking(run, self))
+        statistics = kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking(run, self))
+        if self.sinks in run.needs:
+            run.gradients[self.sinks] = sinks_gradient(run.tensors[self.sinks], statistics)
         if copies is not None:
             copies.sum_into(dqkv[:, widths[0] :], dkv)
         for place, name in enumerate(KEYS_AND_VALUES, 1):
@@ -140,7 +146,8 @@ class Attention(NamedTuple):
         run.outputs.update(zip(KEYS_AND_VALUES, (y.transpose(1, 2).reshape(len(x), -1) for y in (k, v)), strict=True))
         k, v, _ = (k, v, None) if run.state is None else run.state.update(k, v)
         k, v = (k, v) if copies is None else (k[:, :, copies.source], v[:, :, copies.source])
-        heads = reference.attention(q, k, v, self.scale, ranges is None, None, self.softcap, None, ranges)
+        sinks = run.tensors.get(self.sinks)
+        heads = reference.attention(q, k, v, self.scale, ranges is None, None, self.softcap, sinks, ranges)
         heads = heads.transpose(1, 2).reshape(len(x), -1)
         return self.out.reference(run, heads * gate.sigmoid() if self.gated else heads)
 
@@ -181,15 +188,15 @@ def check_heads(run: Run, size: int) -> None:
         raise Unsupported(f"the kernels take no heads of {size} with {angles} rotary angles")
 
 
-def attend(run: Run, block: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor | None) -> Tensor:
+def attend(run: Run, block: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor | None, sinks: Any = None) -> Tensor:
     """The heads of an attention `block`, side by side. Queries without ranges are the last of the keys."""
     (batch, count, length, size), ranges = q.shape, run.positions.ranges
     if run.state is not None and length == 1:
         starts, ends = (None, ends) if ranges is None else ranges[:, 0].unbind(1)
         settings = block.scale, None, block.softcap
-        heads = kernels.attention.attend_one(q, k, v, None, None, starts, ends, None, None, *settings)
+        heads = kernels.attention.attend_one(q, k, v, None, sinks, starts, ends, None, None, *settings)
     else:
-        heads, lse = kernels.attention.forward(q, k, v, None, *masking(run, block))
+        heads, lse = kernels.attention.forward(q, k, v, sinks, *masking(run, block))
         run.save(f"{block.name}.lse", lse)
     # A plain matrix, as offloading does not keep strides.
     return run.save(f"{block.name}.heads", heads.as_strided((batch * length, count * size), (count * size, 1)))

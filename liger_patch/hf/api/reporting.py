@@ -17,7 +17,7 @@ from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
 from liger_patch.hf.plan.state import record_of
-from liger_patch.hf.read.adapters import is_lora
+from liger_patch.hf.read.adapters import is_any_lora
 from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.mlp import activation_of
@@ -96,7 +96,7 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         fallback = last.decisions["shared_prefix"][None]
         running = replace(entries["attention"], part="shared_prefix", modules=1, notes=())
         found.append(Entry(title, "shared_prefix", 0, None, None, (str(fallback),)) if fallback else running)
-    if adapted := sum(map(is_lora, model.modules())):
+    if adapted := sum(map(is_any_lora, model.modules())):
         found.append(describer.lora(adapted, entries["layer"]))
     if "_liger_generates" in vars(model) and placements.get("layer", Placement()).modules:
         found.append(describer.generate())
@@ -175,6 +175,8 @@ class _Describer:
     def _op(self, part: str, module: Any) -> tuple[str, tuple[str, ...], list[str]]:
         """The op that `module` calls for `part`, the traits of that call, and any remarks."""
         options = self.options
+        if part == "experts" and hasattr(module, "_apply_gate"):  # not Llama 4's
+            return part, (), []
         if part in ("mlp", "experts"):
             return "geglu" if not single_ops.of_mlp(module) and activation_of(module) != "silu" else "swiglu", (), []
         if part == "softmax":

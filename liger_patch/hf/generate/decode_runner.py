@@ -149,7 +149,7 @@ class DecodeRunner:
         call = Call(self.plan)
         call.decoding = _Pass(self, counts, is_prompt)
         usual = {"attention_mask": batch, "use_cache": False, "logits_to_keep": 1, "return_dict": True}
-        quiet = {"output_attentions": False, "output_hidden_states": False}
+        quiet = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
         logits = self.model(**inputs, **usual, **quiet, **{KEYWORD: call}).logits[:, -1]
         return logits if call.decoding.done == len(self.layers) else None
 

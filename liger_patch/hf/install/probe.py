@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from liger_patch.hf.compat.provenance import callees, undecorated
 from liger_patch.hf.compat.rebinding import rebind
-from liger_patch.hf.families import Family, decoder_of, has_experts
+from liger_patch.hf.families import Family, decoder_of
 from liger_patch.hf.modules.masks import BUILDERS
 from liger_patch.hf.plan import query_scale, recurrence
 from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES
@@ -29,6 +29,7 @@ _WHERE_USED = {
     "num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "top_k_experts": 2, "decoder_sparse_step": 1,
     "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "intermediate_size_mlp": 8,
     "mlp_only_layers": [], "moe_layers": [1], "cross_attention_layers": [], "output_router_logits": False,
+    "router_aux_loss_coef": 0.5,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 8,
     "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4, "laurel_rank": 4,
 }  # fmt: skip
@@ -62,7 +63,8 @@ def shrunk(config: Any) -> Any:
     if tiny is not whole and whole.model_type.startswith("gemma4"):  # which looks it up in place of an image's tokens
         changes["pad_token_id"] = 0
     if hasattr(tiny, "mlp_only_layers"):
-        changes["mlp_only_layers"] = [0] if has_experts(tiny) else [*range(len(kinds))]
+        dense = not getattr(tiny, "num_experts", 0) or len({*(tiny.mlp_only_layers or ())}) >= tiny.num_hidden_layers
+        changes["mlp_only_layers"] = [*range(len(kinds))] if dense else [0]
     for tower in filter(None, (getattr(whole, name, None) for name in ("vision_config", "audio_config"))):
         for name in {"depth", "num_hidden_layers"} & vars(tower).keys():
             setattr(tower, name, 1)
@@ -132,6 +134,8 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     )
     alike = tokens.where(position > 4, tokens[:1])
     batches += ({"input_ids": alike, "labels": alike},)  # shares a prefix
+    if hasattr(model.config.get_text_config(), "router_aux_loss_coef"):
+        batches += (batches[2] | {"output_router_logits": True},)
     if query_scale.first_scaled(decoder_of(model).config):
         batches += ({"labels": tokens, "position_ids": batches[0]["position_ids"]},)
     outputs = [model(**{"input_ids": tokens, "use_cache": False} | batch) for batch in batches]

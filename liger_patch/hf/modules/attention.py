@@ -31,6 +31,7 @@ def members(
     return {
         "forward": rebind(stock.forward, names),
         "_liger_compact": attention,
+        "_liger_rotation": rotation,
         "_liger_caps": provenance.reads(stock, "attn_logit_softcapping"),  # Gemma 3 has one, and leaves it unused
         "_liger_sparse": normalizer == "sparsemax",
     }

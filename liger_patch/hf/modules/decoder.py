@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from liger_patch.engine.graphs import ForwardPass
-from liger_patch.hf.compat import checkpointing
+from liger_patch.hf.compat import checkpointing, walks
 from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.inspection import needs_no_switch
 from liger_patch.hf.compat.provenance import callees
@@ -103,6 +103,7 @@ def members(
         "_liger_mask_positions": mask_positions,
         "_liger_parameters": parameters,
         **checkpointing.MEMBERS,
+        **walks.members(stock),
         **deepstack.members(stock),
     }
 

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
+from liger_patch.engine.blocks.experts import ROUTER_LOGITS
 from liger_patch.engine.blocks.layer_input import EMBEDDING
 from liger_patch.engine.call import LayerCall, run_layer
 from liger_patch.engine.decoding import Decoding, ForeignCache
 from liger_patch.hf.compat.checkpointing import FUNCTION
 from liger_patch.hf.compat.classes import unwrapped
 from liger_patch.hf.families import PRE_NORM, StepNames
+from liger_patch.hf.modules import experts
 from liger_patch.hf.plan import layer as decide
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.side import exchange_of
+from liger_patch.hf.read import adapters
 from liger_patch.hf.read.attention import mixer_of
 from liger_patch.hf.read.inputs import cache_of, holds_tokens
 
@@ -68,7 +71,7 @@ def _run(call: Call, module: Any, x: Tensor, found: LayerCall, keywords: dict[st
     call.plan.decide("layer", None, module)
     if "linear_attn" not in module._modules:
         call.plan.decide("attention", None, mixer)
-    call.plan.adapters[id(module)] = len(found.layer.adapters)
+    call.plan.adapters[id(module)] = adapters.count(found.parameters)
     if call.decoding is not None:
         return call.decoding.run_layer(x, found, exchange)
     if cache is not None and not (found.outputs or torch.is_grad_enabled()):
@@ -80,6 +83,8 @@ def _run(call: Call, module: Any, x: Tensor, found: LayerCall, keywords: dict[st
         out, outputs = graphs.run_layer(x, found)
     else:
         out, outputs = run_layer(x, found)
+    if ROUTER_LOGITS in outputs:
+        experts.record(module, outputs.pop(ROUTER_LOGITS))
     if outputs and exchange:
         exchange.lend(*_heads(mixer, outputs, x.shape[:2]))
     if outputs and cache is not None:

@@ -37,7 +37,7 @@ class Deferred:
 
     def on(self, batch: Batch) -> Any:
         """The decoder's `attention_mask`. Its own masks serve where they are causal."""
-        if self.blocks is None and not batch.sees_ahead:
+        if batch.shape[1] == 1 or (self.blocks is None and not batch.sees_ahead):
             return batch
         blocks = {_BLOCKS: self.arguments[_BLOCKS].cpu()} if _BLOCKS in self.arguments else {}
         return build(self.builder, batch, self.arguments | blocks)

@@ -53,9 +53,10 @@ class Call:
             self._masks[key] = mask, given
         return self._masks[key][0]
 
-    def positions(self, mask: Tensor, cos: Tensor, sin: Tensor) -> Positions:
-        """One object for all the layers that are given the same tensors."""
+    def positions(self, mask: Tensor, cos: Tensor, sin: Tensor, narrow: bool) -> Positions:
+        """One object for all the layers that are given the same tensors. `narrow` angles are one for two columns."""
         if (key := (id(mask), id(cos), id(sin))) not in self._positions:
-            found = Positions(cos.contiguous(), sin.contiguous(), mask[:, 0] if mask.shape[3] else None, self.copies)
+            cosines, sines = (x.repeat(1, 1, 2) if narrow else x.contiguous() for x in (cos, sin))
+            found = Positions(cosines, sines, mask[:, 0] if mask.shape[3] else None, self.copies)
             self._positions[key] = found, (mask, cos, sin)  # which keeps their ids from being reused
         return self._positions[key][0]

@@ -8,6 +8,7 @@ from liger_patch.hf.families import decoder_of
 from liger_patch.hf.plan import attention, direction, layer, loss, padding
 from liger_patch.hf.plan.decisions import Fallback, Plan
 from liger_patch.hf.plan.state import state_of
+from liger_patch.hf.read import adapters
 from liger_patch.hf.read.attention import dropout_of, mixer_of
 
 
@@ -32,7 +33,7 @@ def of_modules(model: Any, training: bool = False) -> Plan:
     for module, reading in structure.layers.items():
         own = reading if isinstance(reading, Fallback) else None
         if plan.decide("layer", shared or own or plan.decisions.get("attention", {}).get(id(mixer_of(module))), module):
-            plan.adapters[id(module)] = len(reading.layer.adapters)  # type: ignore[union-attr]
+            plan.adapters[id(module)] = adapters.count(reading.sources)  # type: ignore[union-attr]
     if decoder._liger_drops_padding:
         plan.decide("padding_free", shared or padding.of_model(decoder, structure, state.needs_padding, training))
     return plan

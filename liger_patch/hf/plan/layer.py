@@ -8,21 +8,23 @@ from transformers import DynamicCache, StaticCache
 
 from liger_patch import registry
 from liger_patch.engine import capture
-from liger_patch.engine.blocks import Delta
+from liger_patch.engine.blocks import Delta, Experts
 from liger_patch.engine.blocks.attention import KEYS_AND_VALUES
 from liger_patch.engine.blocks.delta import INPUTS_AND_STATE
+from liger_patch.engine.blocks.experts import ROUTER_LOGITS
 from liger_patch.engine.call import OPS, LayerCall, on_kernels
 from liger_patch.engine.graphs import ForwardPass
 from liger_patch.engine.run import Positions, Unsupported
 from liger_patch.hf.compat import checkpointing
 from liger_patch.hf.compat.classes import runs_ours
-from liger_patch.hf.compat.inspection import is_replica
+from liger_patch.hf.compat.inspection import is_collected, is_replica
 from liger_patch.hf.plan import attention, recurrence, side
 from liger_patch.hf.plan.call import Call
 from liger_patch.hf.plan.decisions import TRACED, Fallback, expected, logged
 from liger_patch.hf.read import layer as read_layer
 from liger_patch.hf.read.adapters import SwitchedOff
 from liger_patch.hf.read.attention import borrows_keys, dropout_of, lends_keys, mixer_of
+from liger_patch.hf.read.experts import router_of
 from liger_patch.hf.read.inputs import asks_for, cache_of, is_compact, is_forward_mode, is_matrix
 from liger_patch.hf.read.module import Reader
 from liger_patch.ops.internal import autocast_dtype
@@ -39,6 +41,8 @@ class Reading:
         reader = Reader(module._liger_lora)
         self.layer, self.sources, self.fetchers = read_layer.layer(reader, module), reader.sources, reader.fetchers
         self.is_recurrent = isinstance(self.layer.steps[0].block, Delta)
+        self.has_experts = router_of(module) is not None
+        self.has_narrow_angles = getattr(mixer_of(module), "_liger_rotation", None) == "narrow"
         self.kinds = {nn.Parameter, Tensor} if is_replica(module) else {nn.Parameter}
         self.passed: list[Any] = []  # what the last checks that passed were about: GRPO goes between four kinds of call
 
@@ -106,12 +110,16 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
         return _UNUSUAL
     if cache is not None and (fallback := _of_cache(call, cache, reading)):
         return fallback
-    decodes = call.decoding is not None or (cache is not None and not torch.is_grad_enabled())
+    records = reading.has_experts and is_collected(ROUTER_LOGITS)
+    if records and not (isinstance(reading.layer.steps[1].block, Experts) and (cache is None or call.starts_cache)):
+        return logged("the call asks for the router's logits, of Gemma's experts or on a cache that it continues")
+    decodes = call.decoding is not None or (cache is not None and not (records or torch.is_grad_enabled()))
     if isinstance(inputs := side.inputs(call, reading.layer.names_up_to[-1], mixer, x, keywords, decodes), Fallback):
         return inputs
     gives_keys = not (decodes or borrows_keys(mixer)) and (cache is not None or lends_keys(mixer))
     outputs = INPUTS_AND_STATE if cache is not None and reading.is_recurrent else KEYS_AND_VALUES * gives_keys
-    return reading.bind(x, call.positions(mask, cos, sin), recompute, inputs, outputs)  # type: ignore[arg-type]
+    positions = call.positions(mask, cos, sin, reading.has_narrow_angles)  # type: ignore[arg-type]
+    return reading.bind(x, positions, recompute, inputs, outputs + (ROUTER_LOGITS,) * records)
 
 
 def without_a_call(reading: Reading | Fallback, module: Any, like: Tensor, training: bool) -> LayerCall | Fallback:

@@ -13,7 +13,7 @@ from liger_patch.hf.plan import recurrence
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.inputs import asks_for, cache_of, has_usual_shapes, may_wait_for, tokens_of
-from liger_patch.ops.internal import LARGEST_HEAD, autocast_dtype
+from liger_patch.ops.internal import autocast_dtype, largest_head
 
 PEFT = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.tuners._buffer_dict", "peft.utils.other")
 # Modules from these places treat each token alone, apart from our attention and the classes below.
@@ -157,7 +157,7 @@ def of_gain(decoder: Any, structure: Any, x: Tensor, tokens: int, keys: int) -> 
     if structure.is_recurrent and not recurrence.on_kernels(recurrence.mixers(decoder)[0], x):
         return expected("torch's recurrence would cost more on one long row")
     size = max((each.head_dim for each in attentions_of(decoder)), default=0)
-    if registry.wants_references() or (on_kernel and size <= LARGEST_HEAD):
+    if registry.wants_references() or (on_kernel and size <= largest_head(autocast_dtype(x))):
         return None
     # torch's attention forms every score of the one long row. A score costs about 8 operations for each column of q,
     # and a token that is dropped saves at least 8 for each square of the hidden size.

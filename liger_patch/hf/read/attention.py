@@ -40,6 +40,7 @@ def attention(
         gated=gated,
         norms_values="v_norm" in children,
         keys_as_values=keys_as_values,
+        sinks=reader.tensor(name, module, "sinks") if hasattr(module, "sinks") else None,
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_patch.engine.blocks import Block
 from liger_patch.engine.blocks.experts import Experts, Router, SharedExpert
 from liger_patch.engine.blocks.parallel import Branch, Parallel
 from liger_patch.engine.linear import Dense, Group, LoRA, Stacked
@@ -51,7 +52,7 @@ def experts(reader: Reader, name: str, module: Any) -> Experts:
     return Experts(router, gate_up, down, gating, shared)
 
 
-def mlp_beside_experts(reader: Reader, layer: Any) -> Parallel:
+def mlp_beside_experts(reader: Reader, layer: Any) -> Block:
     """Gemma 4's, whose parts hang on the layer itself. It takes the layer's norm before the MLP for its own."""
     children, router = layer._modules, layer._modules["router"]
 

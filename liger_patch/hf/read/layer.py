@@ -12,6 +12,7 @@ from liger_patch.engine.run import Unsupported
 from liger_patch.hf.families import StepNames
 from liger_patch.hf.read.attention import attention
 from liger_patch.hf.read.delta import delta
+from liger_patch.hf.read.experts import experts, has_experts, mlp_beside_experts
 from liger_patch.hf.read.layer_input import layer_input
 from liger_patch.hf.read.mlp import mlp
 from liger_patch.hf.read.module import Reader, dropout_share, number, require_plain
@@ -44,13 +45,20 @@ def _gain(buffers: dict[str, Any]) -> dict[str, Tensor]:
 
 def _step(reader: Reader, module: Any, names: StepNames) -> Step:
     children, kind = module._modules, names.reader or names.block
-    if kind not in LAYER_READERS:
-        require_plain(names.block, children[names.block])
     if names.dropout and dropout_share(names.dropout, children[names.dropout]):
         raise Unsupported(f"{names.dropout} is active", "set its share to 0")
-    pre, post = (norm(reader, name, children.get(name)) if name else None for name in (names.pre, names.post))
-    if kind in LAYER_READERS:
-        block = LAYER_READERS[kind](reader, module)
+    if kind == "mlp" and has_experts(module):
+        block, names = mlp_beside_experts(reader, module), names._replace(pre=None)
     else:
-        block = READERS[kind](reader, names.block, children[names.block])
+        block = _block(reader, module, names.block, kind)
+    pre, post = (norm(reader, name, children.get(name)) if name else None for name in (names.pre, names.post))
     return Step(pre, block, post, number(names.scale, getattr(module, names.scale)) if names.scale else 1.0)
+
+
+def _block(reader: Reader, module: Any, name: str, kind: str) -> Block:
+    if kind in LAYER_READERS:
+        return LAYER_READERS[kind](reader, module)
+    if has_experts(child := module._modules[name]):
+        return experts(reader, name, child)
+    require_plain(name, child)
+    return READERS[kind](reader, name, child)
