@@ -18,6 +18,7 @@ if HAS_TRITON:
         glu,
         glu_product,
         head_rope,
+        layer_norm,
         logprobs,
         residual,
         rms_norm,
@@ -30,6 +31,6 @@ if HAS_TRITON:
 
     __all__ = [
         "attention", "conv", "cross_entropy", "delta", "documents", "dropout", "experts", "few_rows", "four_bit",
-        "gated_norm", "gather", "glu", "glu_product", "head_rope", "logprobs", "residual", "rms_norm", "rope",
-        "serving_rope", "softmax", "softplus", "sparsemax",
+        "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm", "logprobs", "residual", "rms_norm",
+        "rope", "serving_rope", "softmax", "softplus", "sparsemax",
     ]

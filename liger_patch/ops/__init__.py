@@ -5,6 +5,7 @@ from liger_patch.ops._attention import attention
 from liger_patch.ops._cross_entropy import cross_entropy
 from liger_patch.ops._decode import decode_attention, decode_attention_partials, merge_attention
 from liger_patch.ops._glu import geglu, swiglu
+from liger_patch.ops._layer_norm import layer_norm
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy
 from liger_patch.ops._normalizers import softmax, sparsemax
 from liger_patch.ops._recurrent import causal_conv, gated_delta_rule
@@ -26,6 +27,7 @@ __all__ = [
     "gated_delta_rule",
     "geglu",
     "implementations",
+    "layer_norm",
     "linear_cross_entropy",
     "merge_attention",
     "mla_rope_fp8",

@@ -6,7 +6,7 @@ Arguments arrive checked, with defaults filled in and autocast's casts made by `
 from liger_patch.reference.activations import geglu, softmax, softplus, softplus2, softplus_gate, sparsemax, swiglu
 from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
 from liger_patch.reference.loss import cross_entropy, linear_cross_entropy, token_logprobs
-from liger_patch.reference.norm import rms_norm
+from liger_patch.reference.norm import layer_norm, rms_norm
 from liger_patch.reference.recurrent import causal_conv, gated_delta_rule, unit_length
 from liger_patch.reference.rotary import mla_rope_fp8, rope, rope_cached
 
@@ -18,6 +18,7 @@ __all__ = [
     "decode_attention_partials",
     "gated_delta_rule",
     "geglu",
+    "layer_norm",
     "linear_cross_entropy",
     "merge_attention",
     "mla_rope_fp8",
