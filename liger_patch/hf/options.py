@@ -25,6 +25,7 @@ class Options:
     fast_generate: bool = True
     softplus: bool = True
     shared_prefix: bool = True
+    layer_norm: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -43,9 +44,17 @@ class Options:
         on |= {"decay_gate": self.softplus, "gated_norm": self.rms_norm}
         return tuple(part for part, wanted in on.items() if wanted)
 
+    @property
+    def tower_parts(self) -> tuple[str, ...]:
+        """The parts of a vision tower that are switched on."""
+        on = {"tower_rope": self.rope, "tower_attn": self.attention}
+        on |= {"layer_norm": self.layer_norm, "patch_embed": self.attention}
+        return tuple(part for part, wanted in on.items() if wanted)
+
 
 NAMES = tuple(field.name for field in fields(Options))
 PARTS = Options().parts
+TOWER_PARTS = Options().tower_parts
 RARE_PARTS = PARTS[-5:]  # reported only for a family that has them
 NORMALIZERS = ("softmax", "sparsemax")
 

@@ -9,13 +9,16 @@ from torch import nn
 from liger_patch import registry
 from liger_patch.hf.compat import hub_kernels, liger_kernel
 from liger_patch.hf.families import Family, find_models
-from liger_patch.hf.install import parts, probe, verification
+from liger_patch.hf.install import parts, probe, tower, verification
 from liger_patch.hf.install.swap import all_or_nothing
+from liger_patch.hf.install.verification import Verdict
 from liger_patch.hf.options import Options, parse
 from liger_patch.hf.plan import forecast
+from liger_patch.hf.plan import tower as tower_plan
 from liger_patch.hf.plan.decisions import CONSEQUENCES, Severity
 from liger_patch.hf.plan.placement import Placement, place_all
 from liger_patch.hf.plan.state import Record, record_of
+from liger_patch.hf.towers import find_tower
 from liger_patch.log import warn_once
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -70,18 +73,30 @@ def _post_init(base: Any) -> Any:
 
 def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
     registry.backend()  # a misspelt one should stop the run now, not at its first step
-    verdicts = [verification.verdict(model.config, family, options) for model, family in models]
-    placed = [place_all(*pair, options, verdict.failed) for pair, verdict in zip(models, verdicts, strict=True)]
+    planned = [_checked_and_placed(model, family, options) for model, family in models]
     with all_or_nothing(model for model, _ in models):
-        for (model, family), verdict, placements in zip(models, verdicts, placed, strict=True):
+        for (model, family), (verdict, placements) in zip(models, planned, strict=True):
             losses = _losses(model, options, placements)
             parts.remove(model)
             record = Record(options, process_wide, tuple(verdict.failed.items()))
             parts.install(model, family, record, placements, verdict.mask_positions)
+            if found := find_tower(model):
+                tower.install(found[0], placements)
             if options.strict and (losses := losses + _losses_in_calls(model)):
                 raise RuntimeError(f"strict=True, but {'; '.join(losses)}")
             for loss in losses:
                 warn_once(loss)
+
+
+def _checked_and_placed(model: Any, family: Family, options: Options) -> tuple[Verdict, dict[str, Placement]]:
+    verdict = verification.verdict(model.config, family, options)
+    placements = place_all(model, family, options, verdict.failed)
+    if found := find_tower(model):
+        module, row = found
+        failed = tower.failures(module.config, row, tower_plan.parts_of(module, row, options.tower_parts))
+        verdict = verdict._replace(failed=verdict.failed | failed)
+        placements |= tower_plan.place_all(module, row, options.tower_parts, failed)
+    return verdict, placements
 
 
 def _losses(model: Any, options: Options, placements: dict[str, Placement]) -> list[str]:

@@ -11,19 +11,21 @@ from liger_patch.engine.call import on_kernels
 from liger_patch.hf.compat import liger_kernel
 from liger_patch.hf.compat.classes import is_attached, runs_ours
 from liger_patch.hf.families import Family, decoder_of, find_models
-from liger_patch.hf.options import PARTS, Options
-from liger_patch.hf.plan import forecast, generate, loss, recurrence, single_ops
+from liger_patch.hf.options import PARTS, TOWER_PARTS, Options
+from liger_patch.hf.plan import forecast, generate, loss, recurrence, single_ops, tower
 from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
-from liger_patch.hf.plan.state import record_of
+from liger_patch.hf.plan.state import record_of, state_of
 from liger_patch.hf.read.adapters import is_lora
 from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.mlp import activation_of
+from liger_patch.hf.towers import find_tower
 from liger_patch.ops.internal import LARGEST_HEAD
 
 _OPS = {"router": "softmax", "delta_rule": "gated_delta_rule", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
+_OPS |= {"tower_rope": "rope", "tower_attn": "attention"}
 # The parts that are decided at each call, and what it means if a call did not come to decide one.
 _UNDECIDED = {
     "attention": expected("the call did not reach it, or it was compiled"),
@@ -89,6 +91,9 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     placements = place_all(model, family, record.options, dict(record.failed))
     describer = _Describer(model, title, record.options)
     entries = {part: describer.entry(part, placements.get(part)) for part in parts_of(family, PARTS)}
+    if found_tower := find_tower(model):
+        placements |= tower.place_all(*found_tower, record.options.tower_parts, dict(record.failed))
+        entries |= {x: describer.entry(x, placements.get(x)) for x in tower.parts_of(*found_tower, TOWER_PARTS)}
     if liger_kernel.is_applied(model):  # any other reason is likely a symptom of that
         entries |= {part: replace(entries[part], notes=(liger_kernel.REASON,)) for part in placements}
     found = list(entries.values())
@@ -116,7 +121,7 @@ class _Describer:
         placement = placement or Placement([], ["switched off"])
         ready = [each for each in placement.modules if is_attached(each) and (part == "loss" or runs_ours(each))]
         stale = ["it came or changed after patching; patch again"] * (len(placement.modules) - len(ready))
-        fallbacks = self._fallbacks(part, len(ready))
+        fallbacks = self._tower_fallbacks(ready) if part == "tower_attn" else self._fallbacks(part, len(ready))
         running, reasons = len(ready) - len(fallbacks), Counter([*placement.refusals, *stale, *map(str, fallbacks)])
         notes = [f"{n} left alone, as {why}" if running else why for why, n in reasons.items()]
         if not running:
@@ -124,6 +129,8 @@ class _Describer:
         if part == "layer":
             implementation = "triton" if self.on_kernels else "torch"
             return Entry(self.title, part, running, "decoder layer", implementation, (*notes, *self._layer_remarks()))
+        if part == "patch_embed":
+            return Entry(self.title, part, running, "linear", "torch", tuple(notes))
         op, traits, remarks = self._op(part, ready[0])
         if part == "attention" and 0 < (wide := sum(each.head_dim > LARGEST_HEAD for each in ready)) < len(ready):
             remarks.append(f"{wide} with heads over {LARGEST_HEAD} run on torch")
@@ -162,6 +169,20 @@ class _Describer:
         found = [decisions[None]] * modules if None in decisions else list(decisions.values())
         found += [_UNDECIDED[part]] * (modules - len(found))
         return max(now, list(filter(None, found)), key=len)[:modules]
+
+    def _tower_fallbacks(self, modules: list[Any]) -> list[Fallback]:
+        """By the tower's own last call, since a call of the model may have no images."""
+        if not modules or not (found := find_tower(self.model)):
+            return []
+        owner, row = found
+        if not runs_ours(owner):
+            return [Fallback("the tower changed after patching", "patch again")] * len(modules)
+        if (last := state_of(owner).last) is not None:
+            decided = [last.decisions.get("attention", {}).get(id(each), _UNDECIDED["attention"]) for each in modules]
+        else:
+            common = tower.of_call(owner.config, {})
+            decided = [common or tower.of_attention(x, row, owner.device, owner.dtype, None) for x in modules]
+        return list(filter(None, decided))
 
     def _layer_remarks(self) -> list[str]:
         if not self.on_kernels:

@@ -16,7 +16,7 @@ from liger_patch.hf.compat import hub_kernels
 from liger_patch.hf.compat.classes import is_attached, stock_class, unwrapped
 from liger_patch.hf.compat.provenance import CodeGuard
 from liger_patch.hf.generate import sample
-from liger_patch.hf.modules import attention, classifier, decoder, delta, experts, head, layer, mlp, norm
+from liger_patch.hf.modules import attention, classifier, decoder, delta, experts, head, layer, mlp, norm, tower
 from liger_patch.log import warn_once
 
 # A role -> a function from the stock class and some settings to the subclass's members.
@@ -32,6 +32,10 @@ MEMBERS: dict[str, Any] = {
     "router": experts.router_members,
     "delta": delta.members,
     "gated_norm": delta.gated_norm_members,
+    "tower": tower.members,
+    "tower_attention": tower.attention_members,
+    "layer_norm": tower.layer_norm_members,
+    "patch_embed": tower.patch_embedding_members,
 }
 # A role, followed by its settings. Pickles hold it, so the settings are plain values and a new one needs a default.
 Recipe = tuple[str, *tuple[Hashable, ...]]

@@ -3,12 +3,14 @@
 A transformers release, or another plugin, that changes the maths then costs speed and not correctness.
 """
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from liger_patch import log, registry
 from liger_patch.hf.compat import sharding
@@ -52,15 +54,7 @@ def verdict(config: Any, family: Family, options: Options) -> Verdict:
     ]
     key = (repr(vars(tiny)), tuple(CodeGuard(cls).key for cls in classes), options, family)
     if key not in _verdicts:
-        with (
-            sharding.outside_zero_init(),
-            torch.device("cpu"),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            registry.references_only(),
-            log.quiet(),
-        ):
+        with isolated():
             # Two runs clear them all, nearly always: the fused layer would hide the parts that it stands in for.
             # Only if one fails is each part tried alone.
             groups = {wanted, tuple(part for part in wanted if part != "layer")}
@@ -77,6 +71,27 @@ def verdict(config: Any, family: Family, options: Options) -> Verdict:
     return _verdicts[key]
 
 
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Plain torch on the CPU, whatever the caller has switched on."""
+    with (
+        sharding.outside_zero_init(),
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        registry.references_only(),
+        log.quiet(),
+    ):
+        yield
+
+
+def difference(actual: list[Tensor], expected: list[Tensor]) -> str | None:
+    floor = 1e-2 * min(value.norm() for value in expected[:2])  # for gradients that are zero but for rounding
+    share = torch.stack([(a - e).norm() / (e.norm() + floor) for a, e in zip(actual, expected, strict=True)]).max()
+    return None if share <= TOLERANCE else f"on a tiny model it differs from the stock one by {share:.1e}"
+
+
 def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]) -> str | None:
     try:
         model = probe.build(config, family)
@@ -86,12 +101,8 @@ def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]
         actual = probe.results(model, family.is_added)
     except Exception as error:
         return f"the check against the stock model raised {type(error).__name__}: {error}"
-    floor = 1e-2 * min(value.norm() for value in expected[:2])  # for gradients that are zero but for rounding
-    error_share = torch.stack(
-        [(a - e).norm() / (e.norm() + floor) for a, e in zip(actual, expected, strict=True)]
-    ).max()
-    if not error_share <= TOLERANCE:
-        return f"on a tiny model it differs from the stock one by {error_share:.1e}"
+    if fault := difference(actual, expected):
+        return fault
     return next(filter(None, (_foreign_code(family, part) or vocabulary.unknown(family, part) for part in names)), None)
 
 

@@ -114,7 +114,7 @@ def stranger_among(module: nn.Module, expected: tuple[Any, ...]) -> str | None:
 
 
 def decoders(model: Any, family: Family) -> list[nn.Module]:
-    """Vision towers stay stock, even where they share a class with the language model."""
+    """These parts are for the language model alone, even where a vision tower shares a class with it."""
     cls = family.cls("Model")
     return [module for module in model.modules() if isinstance(module, cls)]
 

@@ -1,0 +1,102 @@
+"""Which modules of a vision tower take each part, and what one call of it runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.normalization import LayerNorm  # Liger-Kernel replaces `nn.LayerNorm`
+
+from liger_patch import registry
+from liger_patch.hf.compat import replaced
+from liger_patch.hf.compat.classes import stock_class
+from liger_patch.hf.compat.inspection import can_go_around, stranger
+from liger_patch.hf.compat.provenance import home_of
+from liger_patch.hf.plan.attention import DROPOUT, ODD_SCALE, SCORES
+from liger_patch.hf.plan.decisions import Fallback, expected, logged
+from liger_patch.hf.plan.placement import Placement
+from liger_patch.hf.read.attention import are_plain
+from liger_patch.hf.read.inputs import asks_for
+from liger_patch.hf.towers import Tower
+from liger_patch.ops.internal import LARGEST_HEAD
+
+# In plain torch, one call for all images would need a mask of every pair of patches.
+NOT_ON_TRITON = expected("attention does not run on Triton here, and transformers' own is then the best")
+MASKED = logged("the vision tower is given a mask")
+CAUSAL = Fallback("the vision tower's attention is causal")
+_LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.")
+
+
+def class_for(row: Tower, part: str) -> Any:
+    return {"layer_norm": LayerNorm, "patch_embed": nn.Conv3d}.get(part) or row.cls(row.attention)
+
+
+def parts_of(tower: nn.Module, row: Tower, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of `wanted` that the tower has modules for."""
+    classes = set(map(type, tower.modules()))
+    found = [part for part in wanted if any(issubclass(cls, class_for(row, part)) for cls in classes)]
+    return tuple(part for part in found if row.packed or part != "tower_rope")
+
+
+def place(tower: nn.Module, row: Tower, part: str) -> Placement:
+    placement, cls = Placement(), class_for(row, part)
+    for module in tower.modules():
+        if isinstance(module, cls):
+            placement.add(module, stranger(module, cls))
+    if part == "tower_attn":
+        # The tower hands one keyword to all of its attention modules, so it is all of them or none.
+        reasons = [*placement.refusals, stranger(tower, row.cls(row.model))]
+        if refusal := next(filter(None, reasons), None):
+            return Placement([], [f"in the tower or one of its attention modules, {refusal}"])
+    return placement
+
+
+def place_all(tower: nn.Module, row: Tower, wanted: tuple[str, ...], failed: dict[str, str]) -> dict[str, Placement]:
+    return {
+        part: Placement([], [failed[part]]) if part in failed else place(tower, row, part)
+        for part in parts_of(tower, row, wanted)
+    }
+
+
+def of_call(config: Any, keywords: dict[str, Any]) -> Fallback | None:
+    """Why no attention module runs on our kernel in this call of the tower."""
+    if asks_for(config, keywords, "output_attentions"):
+        return SCORES
+    reason = replaced.in_attention(config._attn_implementation)
+    return Fallback(reason) if reason else None
+
+
+def of_attention(module: Any, row: Tower, device: torch.device, dtype: torch.dtype, mask: Any) -> Fallback | None:
+    on_triton = module.head_dim <= LARGEST_HEAD and registry.all_on_triton(("attention",), device, dtype)
+    is_checked = registry.wants_references() and not torch.jit.is_tracing()  # on a tiny tower, at patching
+    if not (on_triton or is_checked):
+        return NOT_ON_TRITON
+    if module.training and getattr(module, row.dropout):
+        return DROPOUT
+    if not are_plain(getattr(module, row.scale), None):
+        return ODD_SCALE
+    return CAUSAL if module.is_causal else None if mask is None else MASKED
+
+
+def has_idle_backward(tower: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether autograd would go through the tower for nothing.
+
+    For checkpointing, transformers hooks the first module of some towers so that its output requires a gradient. If
+    nothing in the tower trains and nobody looks inside it, that gradient has no reader.
+    """
+    if not (torch.is_grad_enabled() and tower.training and _first_module_is_hooked(tower)):
+        return False
+    if any(asks_for(tower.config, keywords, name) for name in ("output_hidden_states", "output_attentions")):
+        return False
+    modules, values = list(tower.modules()), [*args, *keywords.values()]
+    for module in modules:
+        values += (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    if any(isinstance(x, Tensor) and x.requires_grad for x in values) or not all(map(can_go_around, modules)):
+        return False
+    return all(home_of(stock_class(cls).forward).startswith(_LIBRARIES) for cls in set(map(type, modules)))
+
+
+def _first_module_is_hooked(tower: Any) -> bool:
+    try:
+        return bool(tower.get_input_embeddings()._forward_hooks)
+    except NotImplementedError:  # and so transformers found nothing to hook
+        return False
