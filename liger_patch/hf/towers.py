@@ -4,6 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb_vision"
 
@@ -41,8 +42,9 @@ def row_of(cls: type) -> Tower | None:
     return next(filter(None, (_BY_CLASS.get((each.__module__, each.__name__)) for each in cls.__mro__)), None)
 
 
-def find_tower(model: nn.Module) -> tuple[Any, Tower] | None:
-    """The first tower below `model` that the table has, and its row."""
+def find_towers(model: nn.Module) -> tuple[list[Any], Tower] | None:
+    """The tower below `model`, with any copies that PEFT trains in its place, and its row."""
     if getattr(getattr(model, "config", None), "vision_config", None) is None:
         return None
-    return next(((module, row) for module in model.modules() if (row := row_of(type(module)))), None)
+    towers = [module for module in model.modules() if isinstance(module, PreTrainedModel) and row_of(type(module))]
+    return (towers, row) if towers and (row := row_of(type(towers[0]))) else None

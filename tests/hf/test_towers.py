@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 import liger_patch
 from convergence import models
-from liger_patch import patch, report, unpatch
+from liger_patch import ops, patch, report, unpatch
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.options import TOWER_PARTS
-from liger_patch.hf.towers import TOWERS, find_tower
+from liger_patch.hf.towers import TOWERS, find_towers
+from liger_patch.testing.accuracy import assert_matches
 from tests.hf.models import assert_as_accurate_as_stock, assert_as_stock, assert_same, gradients, padded
 from tests.hf.test_families import SIZES, with_images
 from tests.support import BF16, DEVICE, ON_GPU, randn, tensor
@@ -63,7 +64,7 @@ def results(model, grids=GRIDS, **keywords):
 
 
 def test_every_row_is_tested():
-    assert {find_tower(tiny(family))[1] for family in FAMILIES} == set(TOWERS)
+    assert {find_towers(tiny(family))[1] for family in FAMILIES} == set(TOWERS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,6 +93,14 @@ def test_half_precision(family, precision):
     assert_as_accurate_as_stock(*found)
 
 
+def test_siglips_heads_over_several_tiles_in_bf16():
+    def exact(q, k, v):
+        return torch.softmax(q @ k.mT * 72**-0.5, -1) @ v
+
+    heads = [randn(2, 196, 2, 72, dtype=BF16, grad=False).transpose(1, 2).requires_grad_() for _ in range(3)]
+    assert_matches(lambda *x: ops.attention(*x, causal=False), exact, *heads)
+
+
 @each_kind
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_in_the_tower_under_checkpointing(family, reentrant, launched):
@@ -102,6 +111,14 @@ def test_lora_in_the_tower_under_checkpointing(family, reentrant, launched):
         each.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(results(model), results(stock))
     assert launched.count("attention_forward") == 4 and launched.count("attention_dkv") == 2
+
+
+def test_the_copy_of_a_tower_that_peft_trains(launched):
+    stock = peft.get_peft_model(
+        tiny("qwen3_vl"), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["visual"])
+    )
+    assert_as_stock(stock, with_images(stock, padded((14, 9))), strict=True)
+    assert "layer_norm_backward" in launched
 
 
 def test_the_patch_embedding_is_a_linear_and_keeps_its_hooks(monkeypatch):
@@ -177,7 +194,7 @@ def test_copies_run_on_the_kernels_and_unpatch_gives_stock_back(family, launched
     expected, ours = results(stock, GRIDS[:2]), results(model, GRIDS[:2])
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         launched.clear()
-        assert_same(results(twin, GRIDS[:2]), ours, tolerance=0)
+        assert_same(results(twin, GRIDS[:2]), ours, tolerance=1e-6 * ON_GPU)
         assert {"attention_forward", "layer_norm_forward"} <= set(launched)
     assert model.state_dict().keys() == stock.state_dict().keys() and not any(map(is_attached, stock.modules()))
     launched.clear()

@@ -18,7 +18,7 @@ from liger_patch.hf.plan import tower as tower_plan
 from liger_patch.hf.plan.decisions import CONSEQUENCES, Severity
 from liger_patch.hf.plan.placement import Placement, place_all
 from liger_patch.hf.plan.state import Record, record_of
-from liger_patch.hf.towers import find_tower
+from liger_patch.hf.towers import find_towers
 from liger_patch.log import warn_once
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,7 +80,7 @@ def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool
             parts.remove(model)
             record = Record(options, process_wide, tuple(verdict.failed.items()))
             parts.install(model, family, record, placements, verdict.mask_positions)
-            if found := find_tower(model):
+            if found := find_towers(model):
                 tower.install(found[0], placements)
             if options.strict and (losses := losses + _losses_in_calls(model)):
                 raise RuntimeError(f"strict=True, but {'; '.join(losses)}")
@@ -91,11 +91,11 @@ def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool
 def _checked_and_placed(model: Any, family: Family, options: Options) -> tuple[Verdict, dict[str, Placement]]:
     verdict = verification.verdict(model.config, family, options)
     placements = place_all(model, family, options, verdict.failed)
-    if found := find_tower(model):
-        module, row = found
-        failed = tower.failures(module.config, row, tower_plan.parts_of(module, row, options.tower_parts))
+    if found := find_towers(model):
+        towers, row = found
+        failed = tower.failures(towers[0].config, row, tower_plan.parts_of(towers, row, options.tower_parts))
         verdict = verdict._replace(failed=verdict.failed | failed)
-        placements |= tower_plan.place_all(module, row, options.tower_parts, failed)
+        placements |= tower_plan.place_all(towers, row, options.tower_parts, failed)
     return verdict, placements
 
 

@@ -21,7 +21,7 @@ from liger_patch.hf.read.adapters import is_lora
 from liger_patch.hf.read.attention import attentions_of, dropout_of
 from liger_patch.hf.read.delta import has_huge_heads
 from liger_patch.hf.read.mlp import activation_of
-from liger_patch.hf.towers import find_tower
+from liger_patch.hf.towers import Tower, find_towers
 from liger_patch.ops.internal import LARGEST_HEAD
 
 _OPS = {"router": "softmax", "delta_rule": "gated_delta_rule", "decay_gate": "softplus_gate", "gated_norm": "rms_norm"}
@@ -91,9 +91,9 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     placements = place_all(model, family, record.options, dict(record.failed))
     describer = _Describer(model, title, record.options)
     entries = {part: describer.entry(part, placements.get(part)) for part in parts_of(family, PARTS)}
-    if found_tower := find_tower(model):
-        placements |= tower.place_all(*found_tower, record.options.tower_parts, dict(record.failed))
-        entries |= {x: describer.entry(x, placements.get(x)) for x in tower.parts_of(*found_tower, TOWER_PARTS)}
+    if towers := find_towers(model):
+        placements |= tower.place_all(*towers, record.options.tower_parts, dict(record.failed))
+        entries |= {x: describer.entry(x, placements.get(x)) for x in tower.parts_of(*towers, TOWER_PARTS)}
     if liger_kernel.is_applied(model):  # any other reason is likely a symptom of that
         entries |= {part: replace(entries[part], notes=(liger_kernel.REASON,)) for part in placements}
     found = list(entries.values())
@@ -172,16 +172,9 @@ class _Describer:
 
     def _tower_fallbacks(self, modules: list[Any]) -> list[Fallback]:
         """By the tower's own last call, since a call of the model may have no images."""
-        if not modules or not (found := find_tower(self.model)):
+        if (found := find_towers(self.model)) is None:
             return []
-        owner, row = found
-        if not runs_ours(owner):
-            return [Fallback("the tower changed after patching", "patch again")] * len(modules)
-        if (last := state_of(owner).last) is not None:
-            decided = [last.decisions.get("attention", {}).get(id(each), _UNDECIDED["attention"]) for each in modules]
-        else:
-            common = tower.of_call(owner.config, {})
-            decided = [common or tower.of_attention(x, row, owner.device, owner.dtype, None) for x in modules]
+        decided = [_in_tower(owner, found[1], x) for owner in found[0] for x in owner.modules() if x in modules]
         return list(filter(None, decided))
 
     def _layer_remarks(self) -> list[str]:
@@ -221,3 +214,11 @@ class _Describer:
                 else ("linear_cross_entropy", (), [])
             )
         return _OPS.get(part, part), (), []
+
+
+def _in_tower(owner: Any, row: Tower, module: Any) -> Fallback | None:
+    if not runs_ours(owner):
+        return Fallback("the tower changed after patching", "patch again")
+    if (last := state_of(owner).last) is not None:
+        return last.decisions.get("attention", {}).get(id(module), _UNDECIDED["attention"])
+    return tower.of_call(owner.config, {}) or tower.of_attention(module, row, owner.device, owner.dtype, None)

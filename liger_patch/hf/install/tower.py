@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from liger_patch.hf.compat.provenance import CodeGuard, callees, is_foreign
@@ -28,7 +28,7 @@ _GRIDS = [[1, 2, 6], [2, 4, 2]]  # an image and a video: frames, and patches dow
 _failures: dict[Hashable, dict[str, str]] = {}
 
 
-def install(tower: nn.Module, placements: dict[str, Placement]) -> None:
+def install(towers: list[Any], placements: dict[str, Placement]) -> None:
     def taking(part: str) -> set[Any]:
         return set(placements[part].modules if part in placements else ())
 
@@ -38,7 +38,7 @@ def install(tower: nn.Module, placements: dict[str, Placement]) -> None:
     for part in ("layer_norm", "patch_embed"):
         for module in taking(part):
             attach(module, (part,))
-    if attention:
+    for tower in towers if attention else ():
         attach(tower, ("tower",))
         state_of(tower)
 
@@ -68,7 +68,7 @@ def _fault(config: Any, row: Tower, parts: tuple[str, ...]) -> str | None:
     try:
         tower = _build(config, row)
         expected = _results(tower, row)
-        install(tower, {part: place(tower, row, part) for part in parts})
+        install([tower], {part: place([tower], row, part) for part in parts})
         return difference(_results(tower, row), expected)
     except Exception as error:
         return f"the check against the stock tower raised {type(error).__name__}: {error}"

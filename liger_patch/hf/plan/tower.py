@@ -30,30 +30,30 @@ def class_for(row: Tower, part: str) -> Any:
     return {"layer_norm": LayerNorm, "patch_embed": nn.Conv3d}.get(part) or row.cls(row.attention)
 
 
-def parts_of(tower: nn.Module, row: Tower, wanted: tuple[str, ...]) -> tuple[str, ...]:
+def parts_of(towers: list[Any], row: Tower, wanted: tuple[str, ...]) -> tuple[str, ...]:
     """Those of `wanted` that the tower has modules for."""
-    classes = set(map(type, tower.modules()))
+    classes = set(map(type, towers[0].modules()))
     found = [part for part in wanted if any(issubclass(cls, class_for(row, part)) for cls in classes)]
     return tuple(part for part in found if row.packed or part != "tower_rope")
 
 
-def place(tower: nn.Module, row: Tower, part: str) -> Placement:
+def place(towers: list[Any], row: Tower, part: str) -> Placement:
     placement, cls = Placement(), class_for(row, part)
-    for module in tower.modules():
+    for module in (each for tower in towers for each in tower.modules()):
         if isinstance(module, cls):
             placement.add(module, stranger(module, cls))
     if part == "tower_attn":
         # The tower hands one keyword to all of its attention modules, so it is all of them or none.
-        reasons = [*placement.refusals, stranger(tower, row.cls(row.model))]
+        reasons = [*placement.refusals, *(stranger(tower, row.cls(row.model)) for tower in towers)]
         if refusal := next(filter(None, reasons), None):
             return Placement([], [f"in the tower or one of its attention modules, {refusal}"])
     return placement
 
 
-def place_all(tower: nn.Module, row: Tower, wanted: tuple[str, ...], failed: dict[str, str]) -> dict[str, Placement]:
+def place_all(towers: list[Any], row: Tower, wanted: tuple[str, ...], failed: dict[str, str]) -> dict[str, Placement]:
     return {
-        part: Placement([], [failed[part]]) if part in failed else place(tower, row, part)
-        for part in parts_of(tower, row, wanted)
+        part: Placement([], [failed[part]]) if part in failed else place(towers, row, part)
+        for part in parts_of(towers, row, wanted)
     }
 
 
