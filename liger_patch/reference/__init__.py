@@ -7,7 +7,7 @@ from liger_patch.reference.activations import geglu, softmax, softplus, softplus
 from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
 from liger_patch.reference.loss import cross_entropy, linear_cross_entropy, token_logprobs
 from liger_patch.reference.mixture import experts
-from liger_patch.reference.norm import rms_norm
+from liger_patch.reference.norm import layer_norm, rms_norm
 from liger_patch.reference.recurrent import causal_conv, gated_delta_rule, unit_length
 from liger_patch.reference.rotary import mla_rope_fp8, rope, rope_cached
 
@@ -20,6 +20,7 @@ __all__ = [
     "experts",
     "gated_delta_rule",
     "geglu",
+    "layer_norm",
     "linear_cross_entropy",
     "merge_attention",
     "mla_rope_fp8",
