@@ -81,6 +81,15 @@ def rms_norm(rows: int, width: int) -> Case:
     return Case((x, randn(width)), arms, (2 * x.nbytes, 3 * x.nbytes))
 
 
+def layer_norm(rows: int, width: int) -> Case:
+    def plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, (width,), weight, bias)
+
+    x = randn(rows, width)
+    arms: dict[str, Arm] = {"ours": ops.layer_norm, "torch": plain, "liger": liger("layer_norm", 1e-5)}
+    return Case((x, randn(width), randn(width)), arms, (2 * x.nbytes, 3 * x.nbytes))
+
+
 def glu(op: str) -> Case:
     gate, up = randn(8192, 8192), randn(8192, 8192)
     arms: dict[str, Arm] = {"ours": getattr(ops, op), "torch": getattr(reference, op), "liger": liger(op)}
@@ -233,6 +242,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "rope_cached 16384, 32/8 of 128": P(serving, "rope_cached", [(32, 128), (8, 128)], 16384, 128, 2),
     "mla_rope_fp8 2048, 128 of 64+512": P(serving, "mla_rope_fp8", [(128, 64), (64,), (128, 512), (512,)], 2048, 64, 1),
     **{f"rms_norm {r}x{w}": P(rms_norm, r, w) for r, w in ((16384, 4096), (262144, 128))},
+    **{f"layer_norm {r}x{w}": P(layer_norm, r, w) for r, w in ((65536, 1024), (32768, 1152))},
     **{f"{op} 8192x8192": P(glu, op) for op in ("swiglu", "geglu")},
     **{f"{op} 8192x8192": P(softplus, op) for op in ("softplus", "softplus2")},
     "softplus_gate 1048576x64": softplus_gate,

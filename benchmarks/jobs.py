@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
 
 import liger_patch
-from benchmarks import harness
+from benchmarks import harness, image_job
 
 Job = dict[str, Any]
 WARM_UP, STEPS = 3, 7  # and one more under the profiler
@@ -27,6 +27,10 @@ ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chose
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LINEARS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # of a delta layer
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests run tiny jobs on a CPU
+
+
+def auto_class(job: Job) -> Any:
+    return image_job.AUTO_CLASS if "image_patches" in job else AutoModelForCausalLM
 
 
 def checkpoint(job: Job) -> Path:
@@ -38,8 +42,9 @@ def checkpoint(job: Job) -> Path:
     config = harness.config_of(job["model"], pad_token_id=0, bos_token_id=1, eos_token_id=2)
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(config.vocab_size)}, "<0>"))
+        auto_class(job).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    vocabulary = config.get_text_config().vocab_size
+    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(vocabulary)}, "<0>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
     tokenizer.save_pretrained(folder)
@@ -67,7 +72,7 @@ def load(job: Job, arm: str) -> Any:
     if job.get("bits") == 4:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16", **nf4)
-    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    model = auto_class(job).from_pretrained(folder, **options)
     return liger_patch.patch(model) if arm == "ours" else model
 
 
@@ -95,6 +100,10 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
     model = load(job, arm)
     settings = {"output_dir": folder, "max_steps": WARM_UP + STEPS + 1, "logging_steps": 1, "use_cpu": DEVICE == "cpu"}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
+    if job["trainer"] == "plain":
+        adapters = peft.LoraConfig(r=job["lora_rank"], lora_alpha=job["lora_rank"], target_modules=LINEARS)
+        model = model if arm == "unsloth" else peft.get_peft_model(model, adapters)
+        return image_job.trainer(job, model, settings, SHRINKING, watch)
     settings["per_device_train_batch_size"] = len(job["lengths"]) * job.get("generations", 1)
     arguments: dict[str, Any] = {"processing_class": PreTrainedTokenizerFast.from_pretrained(checkpoint(job))}
     if job["trainer"] == "grpo":

@@ -24,6 +24,8 @@ ENTRIES = {
     "glu": ("geglu", "both"),
     "softplus": ("softplus 8", "both"),
     "softplus_gate_backward": ("softplus_gate", "backward"),
+    "layer_norm": ("layer_norm 65536", "forward"),
+    "layer_norm_backward": ("layer_norm 65536", "backward"),
     "rms_norm": ("rms_norm 262144", "forward"),
     "rms_norm_backward": ("rms_norm 262144", "backward"),
     "softmax": ("softmax 4096", "both"),

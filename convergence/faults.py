@@ -32,6 +32,11 @@ def _gates_swapped(arguments: dict[str, Any], _: Scale) -> dict[str, Any]:
     return {"given": given._replace(g=given.beta, beta=given.g)}
 
 
+def _one_image(arguments: dict[str, Any], _: Scale) -> dict[str, Any]:
+    in_tower = arguments["q"].shape[1] == arguments["k"].shape[1]  # the language model's heads are grouped
+    return {"ranges": None} if in_tower else {}
+
+
 def _wrong_sign(row: Row) -> Fault:
     return Fault(row, ("kernels.head_rope.backward",), lambda given, _: {"sin": -given["sin"]})
 
@@ -42,6 +47,9 @@ FAULTS = {
     "wrong sign in RoPE, padded": _wrong_sign(Row("mistral", "padded", "full")),
     "dropped softcap": Fault(Row("gemma2", "packed", "full"), _ATTENTION, lambda *_: {"softcap": None}),
     "window off by one": Fault(Row("gemma3_text", "dense", "full"), _ATTENTION, _one_key_more),
+    "images see each other": Fault(
+        Row("qwen3_vl", "padded", "full"), ("kernels.attention.forward", "kernels.attention.backward"), _one_image
+    ),
     "no scale in B's gradient": Fault(
         Row("llama", "padded", "lora"), ("engine.linear.lora.matrix_gradient",), lambda given, _: {"scale": 1}
     ),

@@ -13,7 +13,7 @@ LAYOUTS = ("dense", "padded", "packed")
 DENSE = {"llama": 64, "qwen2": 128, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
 FAMILIES = tuple(dict.fromkeys((*DENSE, *families.FAMILIES)))
 HYBRID = "qwen3_5"  # which also trains on packed batches
-DEFAULT = (*DENSE, "qwen3_moe", HYBRID, "gemma4")
+DEFAULT = (*DENSE, "qwen3_moe", HYBRID, "gemma4", "qwen3_vl")
 EXPERTS = 8
 RANK, ALPHA = 8, 16  # unequal, so that a scale left out shows
 

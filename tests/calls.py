@@ -33,6 +33,7 @@ def _experts(n, dtype):
 # op -> (length, dtype) -> its positional arguments
 ARGUMENTS = {
     "rms_norm": lambda n, dtype: (randn(n, 256, dtype=dtype), randn(256, dtype=dtype)),
+    "layer_norm": lambda n, dtype: (randn(n, 256, dtype=dtype), randn(256, dtype=dtype), randn(256, dtype=dtype)),
     "swiglu": lambda n, dtype: (randn(n, 512, dtype=dtype), randn(n, 512, dtype=dtype)),
     "geglu": lambda n, dtype: (randn(n, 512, dtype=dtype), randn(n, 512, dtype=dtype)),
     "softplus": lambda n, dtype: (randn(n, 512, dtype=dtype),),

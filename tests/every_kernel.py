@@ -27,6 +27,7 @@ def rows():
         both_passes(ops.cross_entropy, randn(3, width), randint(width, 3), softcap=3.0, label_smoothing=0.1)
     both_passes(ops.softmax, randn(7, 33, 5), dim=1)
     both_passes(ops.rms_norm, randn(301, 333), randn(333))
+    both_passes(ops.layer_norm, randn(301, 333), randn(333), randn(333))
     both_passes(ops.swiglu, randn(7, 333), randn(7, 333))
     both_passes(ops.softplus_gate, randn(301, 7), randn(7), randn(7))
     for op in (ops.linear_cross_entropy, ops.token_logprobs):

@@ -15,7 +15,9 @@ def test_the_records_have_the_jobs_lengths():
     assert len((last["prompt"] + last["chosen"]).split()) + 1 == 820 - 3 * (jobs.WARM_UP + jobs.STEPS)
 
 
-@pytest.mark.parametrize("name", harness.WORKLOADS["jobs"])
+@pytest.mark.parametrize(
+    "name", [name for name, job in harness.WORKLOADS["jobs"].items() if "image_patches" not in job]
+)
 def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     backend("torch")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # TRL would send telemetry

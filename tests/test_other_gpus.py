@@ -190,6 +190,7 @@ def test_the_widest_rows_fit(target):
                 calls.both_passes(op, randn(2, width, dtype=BF16))
         for width in (4096, 32768):
             calls.both_passes(ops.rms_norm, randn(2, width, dtype=BF16), randn(width, dtype=BF16))
+            calls.both_passes(ops.layer_norm, *(randn(*rows, width, dtype=BF16) for rows in ((2,), (), ())))
         options = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4}
         calls.both_passes(ops.cross_entropy, randn(2, 128256, dtype=BF16), randint(9, 2), **options)
         calls.both_passes(

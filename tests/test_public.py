@@ -50,6 +50,7 @@ OPTIONS = {
     "cuda_graphs": True,
     "fast_generate": True,
     "softplus": True,
+    "layer_norm": True,
 }
 OPS = {
     "Implementation": "(op, name, function, *, priority, hardware=None, dtypes=None, handles=())",
@@ -80,6 +81,7 @@ OPS = {
     ),
     "geglu": "(gate, up, *, approximate='tanh')",
     "implementations": "(op=None)",
+    "layer_norm": "(x, weight=None, bias=None, eps=1e-05)",
     "linear_cross_entropy": (
         "(hidden, weight, labels, *, bias=None, ignore_index=-100, reduction='mean', label_smoothing=0.0, "
         "softcap=None, z_loss=0.0, num_items_in_batch=None)"

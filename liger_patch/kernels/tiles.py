@@ -18,6 +18,8 @@ class RowRule(NamedTuple):
 ROW_RULES = {
     "rms_norm": RowRule(2048, 16, 32768),
     "rms_norm_backward": RowRule(8192, 16, 32768),
+    "layer_norm": RowRule(2048, 16, 32768),
+    "layer_norm_backward": RowRule(4096, 16, 32768),
     "gated_norm_backward": RowRule(2048, 8, 32768),
     "glu": RowRule(1024, 8, 1024),
     "softplus": RowRule(2048, 8, 2048),

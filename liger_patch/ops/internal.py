@@ -8,6 +8,7 @@ from liger_patch.ops._glu import ACTIVATIONS, glu, joined_glu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
 from liger_patch.ops._matmul import product_into
 from liger_patch.ops._recurrent import LARGEST_DELTA_HEAD, MOST_TAPS
+from liger_patch.ops._rope import rope_keeping_dtypes
 
 __all__ = [
     "ACTIVATIONS",
@@ -24,5 +25,6 @@ __all__ = [
     "largest_head",
     "linear_cross_entropy_of_rows",
     "product_into",
+    "rope_keeping_dtypes",
     "sinks_gradient",
 ]

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 import liger_patch
 from convergence import models
 from liger_patch import AutoLigerModel, patch, report, unpatch
-from liger_patch.hf.compat.classes import is_attached
+from liger_patch.hf.compat.classes import is_attached, role_of
 from liger_patch.hf.families import FAMILIES, decoder_of
 from liger_patch.hf.modules import experts
 from tests.hf.models import (
@@ -160,7 +160,8 @@ def test_the_process_wide_form_and_the_auto_class_reach_the_language_model(famil
     one_liner(layer_norm=False), liger_patch.apply_liger_kernel_to_gemma3_text()
     for model in (before, tiny(family)):
         assert is_attached(decoder_of(model)) and report(model)["loss"].op == "linear_cross_entropy"
-        assert not any(is_attached(module) for name, module in model.named_modules() if "vision" in name)
+        in_tower = {role_of(module) for name, module in model.named_modules() if "vision" in name}
+        assert in_tower == ({None} if family == "llama4" else {None, "tower", "tower_attention"})
     unpatch()
     assert not any(map(is_attached, (*before.modules(), *tiny(family).modules())))
     before.save_pretrained(tmp_path)

@@ -81,6 +81,21 @@ def test_rms_norm(case):
     case.check(*functions, x, weight, kernels=("rms_norm_forward", "rms_norm_backward"))
 
 
+@generated
+def test_layer_norm(case):
+    shape, dtype = rows_of(case, (*WIDTHS, 8193)), case.form("dtype", DTYPES)
+    x = case.tensor("x", shape, dtype, EXTREME, trains(case, "x"))
+    weight, bias = (
+        case.tensor(name, shape[-1:], companion(case, name, dtype), grad=trains(case, name))
+        if case.form(f"has {name}", (True, True, False))
+        else None
+        for name in ("weight", "bias")
+    )
+    eps = case.any("eps", (1e-6, 1e-3, 1.0))
+    functions = partial(ops.layer_norm, eps=eps), partial(reference.layer_norm, eps=eps)
+    case.check(*functions, x, weight, bias, kernels=("layer_norm_forward", "layer_norm_backward"))
+
+
 @pytest.mark.parametrize("op", ["swiglu", "geglu"])
 @generated
 def test_glu(case, op):

@@ -98,6 +98,7 @@ def cached(size=2, v_size=2):
 
 TOO_WIDE, TOO_LARGE = WIDEST_ROW + 2, LARGEST_HEAD + 1
 ON_PLAIN_TORCH = {
+    "layer_norm": ("huge_row", lambda: ops.layer_norm(frozen(1, TOO_WIDE))),
     "rms_norm": ("huge_row", lambda: ops.rms_norm(frozen(1, TOO_WIDE), None)),
     "rope": ("huge_row", lambda: ops.rope(*[frozen(1, 1, 1, TOO_WIDE)] * 2, *[frozen(1, 1, 2)] * 2)),
     "rope_cached": ("huge_row", lambda: cached(size=TOO_WIDE)),

@@ -37,7 +37,7 @@ class Geglu(Protocol):
 
 
 class WithLayerNorm(Protocol):
-    """Liger-Kernel has `layer_norm` in three different places. It is taken and ignored, as vision towers stay stock."""
+    """Liger-Kernel has `layer_norm` in three different places."""
 
     def __call__(
         self,
@@ -60,7 +60,7 @@ def add_family(cls: type, *, like: str = "llama") -> Swiglu:
 def one_liner(model_type: str, order: str = "rms_norm swiglu model") -> Any:
     """`order` names the arguments after the first three."""
     names = ("rope", "cross_entropy", "fused_linear_cross_entropy", *order.split())
-    Parameter, defaults = inspect.Parameter, vars(Options()) | {"model": None, "layer_norm": True}
+    Parameter, defaults = inspect.Parameter, vars(Options()) | {"model": None}
     named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=defaults[name]) for name in names]
     signature = inspect.Signature([*named, Parameter("options", Parameter.VAR_KEYWORD)])
 
@@ -68,7 +68,7 @@ def one_liner(model_type: str, order: str = "rms_norm swiglu model") -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if isinstance(given.get("rope"), nn.Module):
             raise TypeError(f"the first argument is `rope`; write apply_liger_kernel_to_{model_type}(model=model)")
-        model, options, _ = given.pop("model", None), given.pop("options", {}), given.pop("layer_norm", None)
+        model, options = given.pop("model", None), given.pop("options", {})
         _apply(families.FAMILIES[model_type], model, parse(given | options))
 
     apply.__name__ = apply.__qualname__ = f"apply_liger_kernel_to_{model_type}"

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_patch import ops
-
-
-def _cast(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    turned_q, turned_k = ops.rope(q, k, cos, sin)
-    return turned_q.to(q.dtype), turned_k.to(k.dtype)
+from liger_patch.ops.internal import rope_keeping_dtypes
 
 
 def _narrow(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +30,7 @@ def _single(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tens
 # A kind -> the name of the function in the family's module, and ours.
 KINDS: dict[str, tuple[str, Callable[..., Any]]] = {
     "halves": ("apply_rotary_pos_emb", ops.rope),
-    "cast": ("apply_rotary_pos_emb", _cast),
+    "cast": ("apply_rotary_pos_emb", rope_keeping_dtypes),
     "narrow": ("apply_rotary_pos_emb", _narrow),
     "single": ("apply_rotary_pos_emb", _single),
     "complex": ("apply_rotary_emb", _complex),
