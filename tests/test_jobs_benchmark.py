@@ -7,6 +7,8 @@ from tests.stacks.conftest import fresh_accelerate  # noqa: F401
 
 pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 16}
+OWN = {"gemma4_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5, "vocab_size_per_layer_input": 64}}
+OWN["qwen3_moe"] = {"num_experts": 8, "moe_intermediate_size": 16}
 
 
 def test_the_records_have_the_jobs_lengths():
@@ -24,7 +26,8 @@ def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(jobs, "WARM_UP", 1), monkeypatch.setattr(jobs, "STEPS", 1)
     job = harness.WORKLOADS["jobs"][name] | {"lengths": [24, 20], "new_tokens": 2}
-    monkeypatch.setitem(harness.WORKLOADS["models"], job["model"], harness.WORKLOADS["models"][job["model"]] | SIZES)
+    sizes = harness.WORKLOADS["models"][job["model"]]
+    monkeypatch.setitem(harness.WORKLOADS["models"], job["model"], sizes | SIZES | OWN.get(sizes["model_type"], {}))
     stock, ours = (jobs.run(job, arm, jobs.Watch()) for arm in ("stock", "ours"))
     assert stock.keys() == ours.keys() and ours["slowest_ms"] == round(ours["ms"][1]) > 0
     assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)

@@ -17,7 +17,7 @@ from liger_patch.hf.plan.placement import Placement
 from liger_patch.hf.read.attention import are_plain
 from liger_patch.hf.read.inputs import asks_for
 from liger_patch.hf.towers import Tower
-from liger_patch.ops.internal import LARGEST_HEAD
+from liger_patch.ops.internal import largest_head
 
 # In plain torch, one call for all images would need a mask of every pair of patches.
 NOT_ON_TRITON = expected("attention does not run on Triton here, and transformers' own is then the best")
@@ -66,7 +66,7 @@ def of_call(config: Any, keywords: dict[str, Any]) -> Fallback | None:
 
 
 def of_attention(module: Any, row: Tower, device: torch.device, dtype: torch.dtype, mask: Any) -> Fallback | None:
-    on_triton = module.head_dim <= LARGEST_HEAD and registry.all_on_triton(("attention",), device, dtype)
+    on_triton = module.head_dim <= largest_head(dtype) and registry.all_on_triton(("attention",), device, dtype)
     is_checked = registry.wants_references() and not torch.jit.is_tracing()  # on a tiny tower, at patching
     if not (on_triton or is_checked):
         return NOT_ON_TRITON
