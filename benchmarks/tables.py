@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from transformers import AutoConfig
-
 from liger_patch.hf.families import FAMILIES
 from liger_patch.hf.plan.placement import of_family
 
@@ -87,7 +85,6 @@ def generation_table(results: Results) -> str:
 
 def families_table() -> str:
     def lacks(family: Any) -> list[str | None]:
-        family = family.of(AutoConfig.for_model(family.model_type)) if family.cls("Experts") else family
         return [of_family(family, part) for part in ("layer", "padding_free")]
 
     reasons = list(dict.fromkeys(why for each in FAMILIES.values() for why in lacks(each) if why))
