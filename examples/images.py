@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import itertools
+import operator
 import random
 import sys
 from pathlib import Path
@@ -58,7 +60,9 @@ def collate(processor: Any, length: int, examples: list[Example]) -> Any:
         answer = {"role": "assistant", "content": [{"type": "text", "text": completion}]}
         texts.append(processor.apply_chat_template([question, answer]))
         asked = processor.apply_chat_template([question], add_generation_prompt=True)
-        answers.append(len(processor.tokenizer.tokenize(texts[-1])) - len(processor.tokenizer.tokenize(asked)))
+        # The answer starts where the two part, as a template may prompt with more than it keeps in the finished chat.
+        whole, start = (processor.tokenizer.tokenize(text) for text in (texts[-1], asked))
+        answers.append(len(whole) - sum(itertools.takewhile(bool, map(operator.eq, whole, start))))
         images.append([ImageOps.exif_transpose(Image.open(image) if isinstance(image, Path) else image).convert("RGB")])
     padded = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
     batch = processor(text=texts, images=images, add_special_tokens=False, **padded)

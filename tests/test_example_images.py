@@ -49,7 +49,9 @@ def run(processor, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_only_the_answers_are_labelled(processor):
+@pytest.mark.parametrize("opening", ["", "thinking it over:"])
+def test_only_the_answers_are_labelled(opening, processor, monkeypatch):
+    monkeypatch.setattr(processor, "chat_template", TEMPLATE.replace("'assistant:'", f"'assistant:{opening}'"))
     examples = [images.shapes(1)[0]._replace(prompt=x, completion=y) for x, y in (("What?", "A dog"), ("Hm", "No"))]
     labels = images.collate(processor, 99, examples)["labels"]
     assert [processor.decode(row[row != -100]) for row in labels] == ["A dog<end>", "No<end>"]

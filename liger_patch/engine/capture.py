@@ -25,9 +25,9 @@ def available(device: torch.device) -> bool:
     )
 
 
-def bucket(tokens: int, least_step: int = 128) -> int:
-    """Four sizes to an octave, so that at most a fifth of a large one is filling."""
-    step = max(least_step, 1 << max(tokens.bit_length() - 3, 0))
+def bucket(tokens: int, least_step: int = 128, an_octave: int = 8) -> int:
+    """The next of a few sizes. With eight to an octave, at most a ninth of a large one is filling."""
+    step = max(least_step, (1 << tokens.bit_length()) // (2 * an_octave))
     return -(-tokens // step) * step
 
 

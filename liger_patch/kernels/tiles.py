@@ -75,6 +75,7 @@ class FewRowsTile(NamedTuple):
 
 
 FEW_ROWS_TILES = {
+    "scarce": FewRowsTile(8, 128, 4, 5, 16),  # with more columns, a fifth of the processors would have no program
     "narrow": FewRowsTile(16, 64, 4, 6, 16),  # about one program a processor, which must keep many loads in flight
     "wide": FewRowsTile(16, 64, 2, 4, 8),
     "huge": FewRowsTile(8, 128, 4, 4, 16),
@@ -85,7 +86,10 @@ FEW_ROWS_TILES = {
 def few_rows_tile(rows: int, inner: int, width: int, step_bytes: int, gpu: hardware.Hardware) -> dict[str, int]:
     """`step_bytes` is what one output column reads for one element of the inner dimension."""
     wide = width > max(inner, 16 * gpu.processors)
-    tile = FEW_ROWS_TILES["narrow" if not wide else "huge" if inner * width * step_bytes > 2**27 else "wide"]
+    if wide:
+        tile = FEW_ROWS_TILES["huge" if inner * width * step_bytes > 2**27 else "wide"]
+    else:
+        tile = FEW_ROWS_TILES["scarce" if width < 13 * gpu.processors else "narrow"]
     rows = max(16, power_of_two(rows))
     stage = tile.warps * tile.depth * (2 * rows + step_bytes * tile.columns)
     stages = max(1, min(tile.stages, gpu.shared_memory // stage))
@@ -114,8 +118,8 @@ ATTENTION_TILES = {
         512: {"forward": T(64, 64, 4, 3), "dq": T(128, 32, 8, 3), "dkv": T(32, 128, 8, 3, True),
               "decode": T(16, 32, 4, 3)},
         # Two groups of warps share 64 rows, and each holds half of the output's columns.
-        1024: {"forward": T(64, 32, 8, 2), "dq": T(64, 32, 8, 1), "dkv": T(32, 64, 8, 1, True),
-               "decode": T(16, 32, 8, 3)},
+        1024: {"forward": T(64, 64, 8, 1), "dq": T(64, 32, 8, 1), "dkv": T(32, 64, 8, 1, True),
+               "decode": T(16, 32, 4, 3)},
     },
     "small": {
         128: {"forward": T(128, 64, 4, 2), "dq": T(64, 64, 4, 2), "dkv": T(32, 64, 4, 2), "decode": T(16, 64, 4, 2)},
@@ -158,21 +162,24 @@ class DeltaTile(NamedTuple):
     stages: int  # of that loop
     keys: int  # of one step in the last kernel of the backward pass
     key_stages: int
-    warps: int = 4
+    warps: int = 4  # of the kernels that take one chunk
+    scan_warps: int = 4
 
 
-# Only "hopper" has warp-group products. The others were never timed, only sized to fit.
+# Only Hopper has warp-group products. The others were never timed, only sized to fit.
 DELTA_TILES = {
     "hopper": DeltaTile(64, 64, 3, 32, 2),
+    "hopper, one sequence": DeltaTile(64, 32, 3, 32, 2),  # whose heads alone would leave half the processors idle
     "small": DeltaTile(32, 32, 2, 16, 1),
     "fp32": DeltaTile(16, 16, 1, 16, 1),
     "interpreter": DeltaTile(32, 128, 1, 128, 1),
 }
 
 
-def delta_tile(dtype: torch.dtype, keys: int, values: int, device: torch.device) -> DeltaTile:
+def delta_tile(dtype: torch.dtype, keys: int, values: int, device: torch.device, one_sequence: bool) -> DeltaTile:
     gpu = hardware.of(device)
     # Heads that no model has stay off the warp-group products, where Triton has miscompiled unusual operands.
     table = "hopper" if (gpu.vendor, gpu.arch, keys, values) == ("nvidia", 90, 128, 128) else "small"
+    table += ", one sequence" * (one_sequence and table == "hopper")
     tile = DELTA_TILES["interpreter" if gpu.vendor == "cpu" else "fp32" if dtype == torch.float32 else table]
     return tile._replace(values=min(tile.values, padded_head(values)), keys=min(tile.keys, padded_head(keys)))

@@ -32,5 +32,5 @@ def replays(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(capture, "available", lambda device: True)
         monkeypatch.setattr(capture, "new_pool", lambda: None)
-        monkeypatch.setattr(capture, "bucket", lambda tokens, least_step=0: -(-tokens // 16) * 16)
+        monkeypatch.setattr(capture, "bucket", lambda tokens, **_: -(-tokens // 16) * 16)
     return names

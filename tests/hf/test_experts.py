@@ -94,7 +94,7 @@ def test_a_hooked_router_is_called_and_the_experts_keep_our_op(family, lora, fus
     stock = adapted(family) if lora else tiny(family)
     for layer in stock.get_decoder().layers:
         read.router_of(layer).register_forward_hook(lambda module, _, found: (found[0], 2 * found[1], found[2]))
-    assert_as_stock(stock, model := patch(copy.deepcopy(stock)), batch())
+    assert_as_stock(stock, model := patch(copy.deepcopy(stock), strict=True), batch())  # as 0.4.0 took it
     assert not fused and "experts_product" in launched and "is hooked" in str(report(model)["layer"])
 
 

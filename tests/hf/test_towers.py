@@ -257,8 +257,38 @@ def test_a_norm_with_a_forward_of_its_own_is_left_alone():
     model = tiny("qwen3_vl")
     tower_of(model).blocks[0].norm1.forward = torch.tanh
     assert report(patch(model))["layer_norm"].notes == ("1 left alone, as its forward was replaced on the instance",)
-    with pytest.raises(RuntimeError, match="layer_norm is left alone"):
-        patch(model, strict=True)
+    assert report(patch(model, strict=True))["layer_norm"].modules  # 0.4.0 took it, and so it must not raise
+
+
+def test_a_wrapped_layer_gets_no_keyword_of_ours():
+    class Scaled(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, hidden_states, attention_mask):
+            return 1.1 * self.layer(hidden_states, attention_mask)
+
+    stock = tiny("gemma3")
+    layers = next(each for name, each in tower_of(stock).named_modules() if name.endswith("encoder.layers"))
+    layers[0] = Scaled(layers[0])
+    assert_same(results(model := patch(copy.deepcopy(stock), strict=True)), results(stock))
+    assert "has been replaced" in report(model)["tower_attn"].notes[0]
+
+
+def test_the_keywords_of_a_packed_text_do_not_reach_its_attention(launched):
+    of_text = {"cu_seq_lens_q": tensor([0, 3]), "cu_seq_lens_k": tensor([0, 3]), "max_length_q": 3, "max_length_k": 3}
+    assert_same(results(patch(tiny("qwen3_vl", "sdpa")), **of_text), results(tiny("qwen3_vl")))
+    assert "attention_dkv" in launched
+
+
+@each_kind
+def test_torch_func_gets_stocks_code(family):
+    def gradient(model):
+        pixels, *rest = pictures(model)
+        return {0: torch.func.grad(lambda x: tower_of(model)(x, *rest)[0].sin().sum())(pixels)}
+
+    assert_same(gradient(patch(tiny(family))), gradient(tiny(family)))
 
 
 @each_kind

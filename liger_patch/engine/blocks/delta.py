@@ -166,7 +166,9 @@ class Delta(NamedTuple):
     def _for_one_token(self, run: Run, x: Tensor) -> Sequence[Tensor]:
         """qkv, and the rest. The kernel for few rows takes one linear, or three of which two are alike."""
         if not self._is_interleaved:
-            return [each.forward(run, x) for each in self.inputs.first_and_rest]
+            first, rest = self.inputs.first_and_rest
+            zba = rest.forward(run, x)  # the smaller gains more from fetching its weights during the norm
+            return first.forward(run, x), zba
         return [each.contiguous() for each in self._project(run, x).tensor_split(self.widths[:1], 1)]
 
     def _interleaved(self, projected: Tensor) -> list[Tensor]:

@@ -273,4 +273,4 @@ def _shape(call: LayerCall, window: int | None) -> LayerShape | RecurrentShape:
 
 def _capacity(tokens: int) -> int:
     """Few sizes, so that prompts of many lengths share a graph."""
-    return capture.bucket(tokens, least_step=256)
+    return capture.bucket(tokens, least_step=256, an_octave=4)

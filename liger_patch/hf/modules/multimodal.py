@@ -25,6 +25,7 @@ from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES, HostInputs, is_
 _BUILDERS = ("create_masks_for_generate", "create_masks_for_vision_model")
 # Any other parameter of its `forward` may bring what the token ids do not tell.
 _OF_TEXT = ("input_ids", "attention_mask", "position_ids", "labels", "use_cache", "vision_feature_layer")
+_FEATURES = ("get_image_features", "get_video_features", "get_audio_features")  # these get the call's keywords
 _COUNTED = ("input_ids", "attention_mask", "image_grid_thw", "video_grid_thw", "second_per_grid_ts", *TOKEN_TYPES)
 
 
@@ -65,6 +66,7 @@ def members(stock: Any) -> dict[str, Any]:
 def _is_ours(model: Any, decoder: Any) -> bool:
     """Whether our decoder will get the call as it is made."""
     plain = role_of(decoder) == "decoder" and decoder._compiled_call_impl is None
+    plain = plain and all(_is_stock(model, name) for name in _FEATURES if hasattr(model, name))
     return plain and loss.is_unobstructed([model, decoder])
 
 

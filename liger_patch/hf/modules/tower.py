@@ -17,7 +17,7 @@ from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.modules import rotary
 from liger_patch.hf.plan import tower as decide
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, Plan
-from liger_patch.hf.plan.state import new_plan, state_of
+from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.inputs import may_wait_for
 from liger_patch.hf.read.module import is_number
 from liger_patch.hf.towers import ROTARY_FUNCTION, row_of
@@ -26,6 +26,8 @@ from liger_patch.ops.internal import autocast_dtype
 KEYWORD = "liger_tower_call"
 # transformers' functions of the images' sizes alone. They loop over the images, and wait for the device several times.
 _LAYOUTS = ("get_vision_interpolation_indices_and_weights", "get_vision_position_ids", "get_vision_window_index")
+_OF_THE_TEXT = ("cu_seq_lens_", "max_length_")  # keywords of a packed batch, which are handed down to the tower too
+_is_transformed = torch._C._are_functorch_transforms_active  # by torch.func, whose wrappers no kernel takes
 
 
 class TowerCall:
@@ -39,9 +41,10 @@ class TowerCall:
         """`[1,patches,2]`: the start and the end of each patch's image, frame or window. Nothing waits for them."""
         if id(boundaries) not in self._ranges:
             bounds = boundaries.to(q.device, torch.int32)
-            patches = torch.arange(q.shape[2], device=q.device, dtype=torch.int32)
-            owners = torch.searchsorted(bounds[1:], patches, right=True)
-            self._ranges[id(boundaries)] = boundaries, bounds.unfold(0, 2, 1)[owners][None]
+            # A multiple of 8, or Triton would compile its kernels again for the strides of the other lengths.
+            patches = torch.arange(q.shape[2] + -q.shape[2] % 8, device=q.device, dtype=torch.int32)
+            owners = torch.searchsorted(bounds[1:], patches, right=True).clamp_(max=len(bounds) - 2)
+            self._ranges[id(boundaries)] = boundaries, bounds.unfold(0, 2, 1)[owners][None][:, : q.shape[2]]
         return self._ranges[id(boundaries)][1]
 
 
@@ -54,7 +57,9 @@ def members(stock: Any) -> dict[str, Any]:
         if torch.compiler.is_compiling():
             self._liger_state.last = COMPILED
             return stock.forward(self, *args, **kwargs)
-        plan = state_of(self).last = new_plan(self)
+        plan = state_of(self).last = Plan()
+        if not plan.decide("tower_attn", decide.of_tower(self)):
+            return stock.forward(self, *args, **kwargs)
         kwargs[KEYWORD] = TowerCall(plan, decide.of_call(self.config, kwargs))
         if not decide.has_idle_backward(self, args, kwargs):
             return run(self, *args, **kwargs)
@@ -87,7 +92,7 @@ def _remembering(layout: Callable[..., Any]) -> Callable[..., Any]:
 
 def attention_members(stock: Any, rope: bool, attention: bool) -> dict[str, Any]:
     names: dict[str, Any] = {ROTARY_FUNCTION: _rotate} if rope else {}
-    with_stock_attention = rebind(stock.forward, names)
+    with_stock_attention = _unless_transformed(rebind(stock.forward, names), stock.forward)
     if not attention:
         return {"forward": with_stock_attention}
     # Its branch for flash attention makes one call for all images, where the other makes one for each.
@@ -99,15 +104,20 @@ def attention_members(stock: Any, rope: bool, attention: bool) -> dict[str, Any]
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = kwargs.pop(KEYWORD, None)
-        if call is not None and not torch.compiler.is_compiling():
+        if call is not None and not (torch.compiler.is_compiling() or _is_transformed()):
             arguments = dict(zip(parameters, args, strict=False)) | kwargs
             x, mask = arguments["hidden_states"], arguments.get("attention_mask")
             fallback = call.fallback or decide.of_attention(self, row, x.device, autocast_dtype(x), mask)
-            if call.plan.decide("attention", fallback, self):
-                return on_kernel(self, *args, **kwargs, **{KEYWORD: call})
+            if call.plan.decide("tower_attn", fallback, self):
+                own = {name: x for name, x in kwargs.items() if not name.startswith(_OF_THE_TEXT)}
+                return on_kernel(self, *args, **own, **{KEYWORD: call})
         return with_stock_attention(self, *args, **kwargs)
 
     return {"forward": forward}
+
+
+def _unless_transformed(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(stock)(lambda *args, **kwargs: (stock if _is_transformed() else ours)(*args, **kwargs))
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: float, **keywords: Any) -> tuple[Any, ...]:
@@ -127,7 +137,7 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
 
 def layer_norm_members(stock: Any) -> dict[str, Any]:
     def forward(self: Any, input: Tensor) -> Tensor:
-        if input.shape[-1:] != self.normalized_shape or not is_number(self.eps):
+        if input.shape[-1:] != self.normalized_shape or not is_number(self.eps) or _is_transformed():
             return stock.forward(self, input)
         return ops.layer_norm(input, self.weight, self.bias, self.eps)
 

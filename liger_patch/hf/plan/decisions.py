@@ -35,6 +35,7 @@ def logged(why: str, remedy: str = "") -> Fallback:
 TRACED = expected("torch.jit.trace records only torch's own ops")
 CONSEQUENCES = {
     "attention": "attention takes a slower path",
+    "tower_attn": "the vision tower's attention takes a slower path",
     "layer": "a layer runs op by op",
     "delta_rule": "a delta layer runs on transformers' own functions",
     "graphs": "the layers run without CUDA graphs",
@@ -49,8 +50,9 @@ CONSEQUENCES = {
 class Plan:
     """For each part of one call: fast, or the fallback. It outlives the call, so it holds no module."""
 
-    def __init__(self, strict: bool = False, silent: bool = False) -> None:
-        self.strict, self.silent = strict, silent
+    def __init__(self, strict: bool = False, silent: bool = False, lenient: tuple[str, ...] = ()) -> None:
+        """The `lenient` parts never raise."""
+        self.strict, self.silent, self.lenient = strict, silent, lenient
         self.decisions: dict[str, dict[int | None, Fallback | None]] = {}  # by a module's id, or None for all
         self.compiled = False
         self.adapters: dict[int, int] = {}  # how many each fused layer ran
@@ -62,7 +64,7 @@ class Plan:
         self.decisions.setdefault(part, {})[None if module is None else id(module)] = fallback
         if fallback is not None and fallback.severity > Severity.EXPECTED and not self.silent:
             message = f"{CONSEQUENCES[part]}, as {fallback}"
-            if self.strict and fallback.severity == Severity.STRICT:
+            if self.strict and fallback.severity == Severity.STRICT and part not in self.lenient:
                 raise RuntimeError(f"strict=True, but {message}")
             warn_once(message)
         return fallback is None

@@ -76,7 +76,8 @@ def of_model(decoder: Any, structure: Any, needs_padding: bool, training: bool) 
 def of_shapes(decoder: Any, arguments: dict[str, Any]) -> Fallback | None:
     """The call must be on whole sequences, and bring its tokens, mask and positions in the usual shapes."""
     if cache_of(arguments) is not None or builds_cache(decoder, arguments):
-        return expected("the call has a cache", "pass use_cache=False")
+        two_way = getattr(decoder.config, "use_bidirectional_attention", None) in (True, "all")
+        return expected("the call has a cache", _ALWAYS if two_way else "pass use_cache=False")
     tokens, ids, embeddings = tokens_of(arguments), arguments.get("input_ids"), arguments.get("inputs_embeds")
     usual = (
         (ids is None or embeddings is None)

@@ -9,7 +9,7 @@ from torch.nn.modules.normalization import LayerNorm  # Liger-Kernel replaces `n
 from liger_patch import registry
 from liger_patch.hf.compat import replaced
 from liger_patch.hf.compat.classes import stock_class
-from liger_patch.hf.compat.inspection import can_go_around, stranger
+from liger_patch.hf.compat.inspection import can_go_around, reaches_class_forward, stranger
 from liger_patch.hf.compat.provenance import home_of
 from liger_patch.hf.plan.attention import DROPOUT, ODD_SCALE, SCORES
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
@@ -55,6 +55,13 @@ def place_all(towers: list[Any], row: Tower, wanted: tuple[str, ...], failed: di
         part: Placement([], [failed[part]]) if part in failed else place(towers, row, part)
         for part in parts_of(towers, row, wanted)
     }
+
+
+def of_tower(tower: Any) -> Fallback | None:
+    """Our keyword must not reach a user's code, which may take none."""
+    holders = [module for module in tower.modules() if module._modules and module is not tower]
+    known = all(home_of(stock_class(cls).forward).startswith(_LIBRARIES) for cls in set(map(type, holders)))
+    return None if known and all(map(reaches_class_forward, holders)) else logged("a module in it has been replaced")
 
 
 def of_call(config: Any, keywords: dict[str, Any]) -> Fallback | None:

@@ -18,18 +18,24 @@ from liger_patch.kernels.softplus import softplus
 
 
 @triton.jit
-def _convolved(
-    x: tl.tensor, ring: tl.tensor, apart: tl.tensor, weight: tl.tensor, count: tl.tensor, first: tl.tensor,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, TAPS: tl.constexpr, PADDED: tl.constexpr,
-) -> tl.tensor:
-    columns, inside = first + tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK)[None, :] < SIZE
-    slots = tl.arange(0, PADDED)[:, None]
-    back, used = (count - 1 + TAPS * PADDED - slots) % TAPS, inside & (slots < TAPS)
-    new, kept = tl.load(x + columns, inside, other=0), ring + slots * apart + columns
-    window = tl.where(back == 0, new, tl.load(kept, used & (back > 0), other=0))
-    tl.store(kept, window, used & (back == 0))
-    weights = tl.load(weight + columns * TAPS + (TAPS - 1 - back), used, other=0).to(tl.float32)
-    return activate(tl.sum(window.to(tl.float32) * weights, 0), "silu")[0]
+def _earlier(
+    ring: tl.tensor, apart: tl.tensor, weight: tl.tensor, count: tl.tensor, first: tl.tensor, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr, TAPS: tl.constexpr, PADDED: tl.constexpr,
+) -> tl.tuple:
+    """Some channels, the earlier tokens' share of their convolution, and the new token's tap."""
+    columns, inside = first + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < SIZE
+    back = 1 + tl.arange(0, PADDED)[:, None]
+    used = inside[None, :] & (back < TAPS)
+    window = tl.load(ring + (count - 1 + TAPS * PADDED - back) % TAPS * apart + columns[None, :], used, other=0)
+    weights = tl.load(weight + columns[None, :] * TAPS + (TAPS - 1 - back), used, other=0).to(tl.float32)
+    tap = tl.load(weight + columns * TAPS + (TAPS - 1), inside, other=0).to(tl.float32)
+    return columns, inside, tl.sum(window.to(tl.float32) * weights, 0), tap
+
+
+@triton.jit
+def _convolved(earlier: tl.tuple, new: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    tl.store(slot + earlier[0], new, earlier[1])
+    return activate(earlier[2] + new.to(tl.float32) * earlier[3], "silu")[0]
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["counts"])
@@ -39,8 +45,6 @@ def delta_step(
     eps: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, PK: tl.constexpr, V: tl.constexpr,
     PV: tl.constexpr, TAPS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:
-    wait_for_previous_kernel()
-    let_next_kernel_start()
     KEY_WIDTH: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEY_WIDTH + HEADS * V
     index, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % HEADS
@@ -49,20 +53,28 @@ def delta_step(
     state = tl.load(own, present, other=0)
     count, apart = tl.load(counts + row).to(tl.int32), rows.to(tl.int64) * WIDTH
     x, ring, zba = qkv + row * WIDTH, ring + row * WIDTH, zba + row * (HEADS * (V + 2))
-    q = _convolved(x, ring, apart, conv, count, head // GROUP * K, K, PK, TAPS, PADDED)
-    k = _convolved(x, ring, apart, conv, count, KEY_WIDTH + head // GROUP * K, K, PK, TAPS, PADDED)
-    v = _convolved(x, ring, apart, conv, count, 2 * KEY_WIDTH + head * V, V, PV, TAPS, PADDED)
-    q, k = q * (scale * tl.rsqrt(tl.sum(q * q) + EPS)), k * tl.rsqrt(tl.sum(k * k) + EPS)
-    share = sigmoid(tl.load(zba + HEADS * V + head).to(tl.float32))
-    steep = softplus(tl.load(zba + HEADS * (V + 1) + head).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32))
+    for_q = _earlier(ring, apart, conv, count, head // GROUP * K, K, PK, TAPS, PADDED)
+    for_k = _earlier(ring, apart, conv, count, KEY_WIDTH + head // GROUP * K, K, PK, TAPS, PADDED)
+    for_v = _earlier(ring, apart, conv, count, 2 * KEY_WIDTH + head * V, V, PV, TAPS, PADDED)
+    rate, shift = -exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
+    gains = tl.load(gain + columns, columns < V, other=0).to(tl.float32)
+    # All of that was there before the layer's projections began, so it is read while they run.
+    wait_for_previous_kernel()
+    let_next_kernel_start()
 
-    state *= exp(-exp(tl.load(a_log + head).to(tl.float32)) * steep)
+    q, k, v = tl.load(x + for_q[0], for_q[1], 0), tl.load(x + for_k[0], for_k[1], 0), tl.load(x + for_v[0], for_v[1], 0)
+    gate = activate(tl.load(zba + head * V + columns, columns < V, other=0).to(tl.float32), "silu")[0]
+    share = sigmoid(tl.load(zba + HEADS * V + head).to(tl.float32))
+    steep = softplus(tl.load(zba + HEADS * (V + 1) + head).to(tl.float32) + shift)
+    slot = ring + (count - 1 + TAPS) % TAPS * apart
+    q, k, v = _convolved(for_q, q, slot), _convolved(for_k, k, slot), _convolved(for_v, v, slot)
+    q, k = q * (scale * tl.rsqrt(tl.sum(q * q) + EPS)), k * tl.rsqrt(tl.sum(k * k) + EPS)
+
+    state *= exp(rate * steep)
     state += k[:, None] * (share * (v - tl.sum(state * k[:, None], 0)))[None, :]
     tl.store(own, state, present)
     y = tl.sum(state * q[:, None], 0)
-    y *= tl.rsqrt(tl.sum(y * y) / V + eps) * tl.load(gain + columns, columns < V, other=0).to(tl.float32)
-    gate = activate(tl.load(zba + head * V + columns, columns < V, other=0).to(tl.float32), "silu")[0]
-    tl.store(out + index * V + columns, y * gate, columns < V)
+    tl.store(out + index * V + columns, y * tl.rsqrt(tl.sum(y * y) / V + eps) * gains * gate, columns < V)
 
 
 def step(

@@ -66,11 +66,16 @@ def _low_rank(x: Tensor, routing: Routing, by_token: bool, stack: Stack) -> Any:
     return None if stack.a is None else products.product(x, routing, by_token, Stack(stack.a))
 
 
+def _sorted(routing: Routing, x: Tensor, every: int) -> products.Factor:
+    """For a product that reads each row many times. The order of rows that no expert has is not written."""
+    return x.index_select(0, (routing.order // every).clamp_(0, len(x) - 1)) if every else x, 0
+
+
 def _parameter_gradients(
     out: Stack, routing: Routing, dy: products.Factor, x: products.Factor, hidden: Tensor, dhidden: Tensor
 ) -> None:
     if out.weight is not None:
-        products.outer(out.weight, routing, dy, x)
+        products.outer(out.weight, routing, _sorted(routing, *dy), _sorted(routing, *x))
     if out.a is not None:
         products.outer(out.a, routing, (dhidden, 0), x, out.scale)
     if out.b is not None:

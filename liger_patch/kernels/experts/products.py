@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 # "single" is for a decoding step's unsorted rows, and "thin" for an adapter's rank. Only "hopper" was timed.
 TILES = {
     "hopper": {"wide": Tile(128, 256, 64, 8, 4), "thin": Tile(64, 64, 128, 4, 4), "single": Tile(16, 32, 256, 4, 4),
-               "outer": Tile(128, 128, 64, 4, 5)},
+               "outer": Tile(128, 128, 32, 4, 4)},
     "small": {"wide": Tile(64, 128, 32, 4, 3), "thin": Tile(64, 32, 64, 4, 3), "single": Tile(16, 32, 128, 4, 3),
               "outer": Tile(64, 128, 32, 4, 3)},
     "fp32": dict.fromkeys(("wide", "thin", "single", "outer"), Tile(32, 32, 32, 4, 1)),
