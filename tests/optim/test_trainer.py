@@ -1,0 +1,52 @@
+"""`use_in`, beside Trainer with torch's AdamW."""
+
+import pytest
+import torch
+from transformers import Trainer
+
+from liger_patch import optim
+from tests.stacks.common import assert_same_run, small, trained, trainer_for, weights
+from tests.stacks.conftest import fresh_accelerate  # noqa: F401
+from tests.support import BF16
+
+# With so large an epsilon, the gradients' scale shows in the update.
+ADAM = {"optim": "adamw_torch", "learning_rate": 0.1, "adam_beta2": 0.9, "adam_epsilon": 0.01, "weight_decay": 0.1}
+
+
+def norms(trainer):
+    return [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+
+
+@pytest.mark.parametrize("limit", [0, 0.1])
+def test_the_same_run_and_log_with_clipping_folded_in(limit, tmp_path, launched, monkeypatch):
+    settings = ADAM | {"max_grad_norm": limit, "logging_steps": 1, "gradient_accumulation_steps": 2}
+    expected = trained(stock := trainer_for(small(), tmp_path, **settings))
+    ours = optim.use_in(trainer_for(small(), tmp_path, **settings))
+    if limit:
+        monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", None)
+    assert_same_run(trained(ours), expected)
+    assert norms(ours) == pytest.approx(norms(stock), rel=1e-4) and min(norms(stock)) > limit
+    assert launched == (["adamw_squares", "adamw_update"] if limit else ["adamw_update"]) * 2
+
+
+def test_it_resumes_from_a_checkpoint_bit_for_bit(tmp_path):
+    def run(**arguments):
+        settings = ADAM | {"max_grad_norm": 0.1, "save_strategy": "steps", "save_steps": 1}
+        trainer = optim.use_in(trainer_for(small().to(BF16), tmp_path, **settings))
+        trainer.train(**arguments)
+        return weights(trainer.model)
+
+    torch.testing.assert_close(run(), run(resume_from_checkpoint=str(tmp_path / "checkpoint-1")), rtol=0, atol=0)
+
+
+def test_a_subclass_keeps_its_own_clipping(tmp_path, launched):
+    class Own(Trainer):
+        def _clip_grad_norm(self, model):
+            return torch.tensor(7.0)
+
+    plain = trainer_for(small(), tmp_path, max_grad_norm=1, max_steps=1, logging_steps=1)
+    trainer = optim.use_in(Own(plain.model, plain.args, train_dataset=plain.train_dataset))
+    trainer.train()
+    assert norms(trainer) == [7] and launched == ["adamw_update"]
+    with pytest.raises(ValueError, match="already has an optimizer"):
+        optim.use_in(trainer)
