@@ -32,7 +32,7 @@ checkstyle:
 BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft trl bitsandbytes,benchmark)
 MODEL_BENCHMARKS := jobs training families lengths longest trainer generation first_call
 benchmark:
-	status=0; for part in $(foreach kind,$(MODEL_BENCHMARKS),"models $(kind)") kernels; do \
+	status=0; for part in $(foreach kind,$(MODEL_BENCHMARKS),"models $(kind)") kernels optimizer; do \
 		$(BENCHMARK) -m benchmarks.$$part $(ARGS) || status=1; \
 	done; exit $$status
 

@@ -108,6 +108,12 @@ def all_on_torch(ops: tuple[str, ...], device: torch.device, dtype: torch.dtype)
     return all(chosen_name(op, device, dtype, ()) in ("torch", "torch_sdpa") for op in ops)
 
 
+def runs_triton(device: torch.device) -> bool:
+    """Whether a kernel that belongs to no op, such as the optimizer's, may be launched on `device`."""
+    any_kernel = Implementation("", "triton", print, priority=20, hardware=TRITON_HARDWARE)
+    return backend() != "torch" and _wrong_hardware(any_kernel, hardware.of(device)) is None
+
+
 def wants_references() -> bool:
     """torch.jit.trace would not see a launch."""
     return getattr(_thread, "references_only", False) or torch.jit.is_tracing()

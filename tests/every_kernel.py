@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from liger_patch import kernels, ops
+from liger_patch import kernels, ops, optim
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.prefixes import Copies
@@ -15,6 +15,7 @@ from tests import calls
 from tests.calls import both_passes
 from tests.engine.layers import KINDS, cache_for, layer, output
 from tests.ops import test_attention, test_serving_rope
+from tests.optim import common as stepping
 from tests.support import BF16, FP16, FP32, randint, randn, tensor
 
 
@@ -38,6 +39,7 @@ def rows():
     caches = {name: k.new_zeros(13, 4, 2, 80) for name in ("k_cache", "v_cache")}
     ops.rope_cached(q, k, positions, table, v=k, slots=tensor([0, 51, -1, 7, 50]), interleaved=True, **caches)
     ops.mla_rope_fp8(*test_serving_rope.mla_inputs(()))
+    stepping.train(optim.AdamW(stepping.parameters(BF16), max_grad_norm=1.0), [0])
 
 
 def _attention(size, dtype):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import liger_patch
-from liger_patch import cli, ops
+from liger_patch import cli, ops, optim
 from liger_patch.hf.options import Options
 
 # A change to these tables is a change to the public interface, and belongs in the changelog.
@@ -112,6 +112,13 @@ OPS = {
     "tl_softplus": "(x)",
     "tl_softplus2": "(x)",
 }
+OPTIM = {
+    "AdamW": (
+        "(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False, *, maximize=False, "
+        "foreach=None, capturable=False, differentiable=False, fused=None, max_grad_norm=None)"
+    ),
+    "use_in": "(trainer)",
+}
 COMMANDS = {
     "check": "[-h] [--fresh] [--layers N] [--length N] [--dtype {float32,bfloat16,float16}] [--json] MODEL",
     "env": "[-h] [--json]",
@@ -126,6 +133,9 @@ assert not {"torch", "transformers", "triton"} & set(sys.modules), "import liger
 import liger_patch.ops
 import torch
 assert "transformers" not in sys.modules and not torch.cuda.is_initialized(), "import liger_patch.ops"
+
+liger_patch.optim.AdamW([torch.zeros(1)])
+assert "transformers" not in sys.modules, "liger_patch.optim"
 
 from liger_patch import patch
 assert not torch.cuda.is_initialized(), "from liger_patch import patch"
@@ -157,6 +167,10 @@ def test_the_options_and_their_defaults():
 
 def test_the_names_and_signatures_of_the_ops():
     assert {name: signature(getattr(ops, name)) for name in ops.__all__} == OPS
+
+
+def test_the_names_and_signatures_of_the_optimizer():
+    assert {name: signature(getattr(optim, name)) for name in optim.__all__} == OPTIM
 
 
 def test_the_commands_flags():

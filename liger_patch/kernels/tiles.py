@@ -34,6 +34,7 @@ ROW_RULES = {
     "sparsemax": RowRule(1024, 16, 4096),
     "sparsemax_backward": RowRule(1024, 32, 32768),
     "sparsemax_wide": RowRule(1, 16, 8192),
+    "adamw": RowRule(2048, 8, 1),
     "cross_entropy": RowRule(4096, 32, 16384),
     "cross_entropy_backward": RowRule(4096, 32, 4096),
 }

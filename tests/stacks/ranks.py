@@ -22,9 +22,10 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from examples import distributed
-from liger_patch import AutoLigerModel, patch, report
+from liger_patch import AutoLigerModel, optim, patch, report
 from liger_patch.engine import capture, graphs
 from tests.hf.models import with_lora
+from tests.optim import ranks as optimizer_cases
 from tests.stacks import example
 from tests.stacks.common import (
     SINGLE_OPS,
@@ -141,6 +142,21 @@ def fsdp_in_trainer(build):
     compare(run, build)
 
 
+def fsdp_in_trainer_with_our_adamw():
+    def run(prepare):
+        with fresh_accelerate(sharding=True):
+            adam = {"optim": "adamw_torch", "adam_epsilon": 0.01, "max_grad_norm": 0.1}
+            trainer = trainer_for(model := small(), FOLDER, fsdp=True, fsdp_config={"version": 2}, **adam)
+            before = weights(model)
+            prepare(trainer).train()
+            assert isinstance(model, FSDPModule)
+            return {name: after - before[name] for name, after in weights(model).items()}
+
+    with watch() as seen:
+        assert_same_run(run(optim.use_in), run(lambda trainer: trainer))
+    assert seen.kernels == {"adamw_squares", "adamw_update"}
+
+
 def fsdp_by_hand(units):
     """Every unit is sharded again after its forward pass. Logits are used in a loss, and read after the step."""
 
@@ -243,6 +259,8 @@ CASES = {
     "fsdp, the head on its own": lambda: fsdp_by_hand(lambda model: [model.lm_head]),
     "fsdp, one unit": fsdp_as_one_unit,
     "fsdp, outputs in fp32": fsdp_casting_its_outputs,
+    "adamw, fsdp, in Trainer": fsdp_in_trainer_with_our_adamw,
+    **optimizer_cases.CASES,
 }
 if not ON_GPU:  # where there are two ranks; accelerate gives one no DDP
     CASES["ddp, lora"] = lambda: ddp(lambda: with_lora(small(), target_modules=["q_proj"]))
