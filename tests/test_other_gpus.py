@@ -133,7 +133,7 @@ def test_the_linears_of_a_decoding_step_fit(target):
         linear(32, (1024,), FP32)
         linear(4, (2048, 1024, 1024), rank=16)
         linear(4, (6144, 6144), activation="silu", rank=128)
-        linear(1, (256,), activation="gelu_tanh", factor=torch.empty(1, 256, dtype=BF16))
+        linear(1, (256,), activation="gelu_tanh", rank=16, factor=torch.empty(1, 256, dtype=BF16))
     linears = [kernel for kernel in kernels if kernel.name == "few_rows_linear"]
     assert len(linears) == 6 * 2  # each for 16 rows and for 32
     for kernel in linears if target == "sm_90" else ():
@@ -141,19 +141,19 @@ def test_the_linears_of_a_decoding_step_fit(target):
 
 
 @each_target
-@pytest.mark.parametrize("kind", ["shared expert", "gpt-oss"])
-def test_a_layer_with_experts_compiles_once_for_all_lengths(kind, target):
+@pytest.mark.parametrize(("kind", "rank"), [("shared expert", 64), ("gpt-oss", 16), *exhaustive(("experts", 512))])
+def test_a_layer_with_experts_compiles_once_for_all_lengths(kind, rank, target):
     counts = []
     with compiling(target) as kernels:
         for length in (37, 2, 640):
-            x, call = layers.layer(BF16, **layers.KINDS[kind] | {"hidden": 256, "rank": 16, "length": length})
+            x, call = layers.layer(BF16, **layers.KINDS[kind] | {"hidden": 256, "rank": rank, "length": length})
             calls.both_passes(layers.output, x, call)
             with torch.no_grad():
                 Decoding().run_layer(x[:1, :1], call, layers.cache_for(x[:1], call).state(0, tensor([5]), prompt=False))
             counts.append(len(kernels))
     assert len(set(counts)) == 1
     for kernel in (each for each in kernels if target == "sm_90" and each.name.startswith("experts")):
-        assert targets.usage(kernel).spilled_bytes == 0, kernel.name
+        assert targets.usage(kernel).spilled_bytes <= 128 * (kind == "gpt-oss"), kernel.name  # after its loop
         assert targets.usage(kernel).wide_loads or kernel.name not in ("experts_product", "experts_mix"), kernel.name
 
 

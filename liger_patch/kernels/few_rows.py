@@ -86,7 +86,7 @@ def few_rows_linear(
     starts = tl.minimum(columns, width - 1).to(tl.int64) * INNER
     if hidden is not None:
         first_b = _b(adapter, columns, width, RANK, PADDED)
-        if ACTIVATION is not None:
+        if HAS_UP:
             second_b = _b(u1, columns, width, RANK, PADDED)
     elif AHEAD > 0:  # the weights do not depend on the kernel before, so they are fetched while that runs
         lines = starts[:, None] + tl.minimum(tl.arange(0, AHEAD) * 64, INNER - 1)[None, :]

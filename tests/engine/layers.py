@@ -38,6 +38,7 @@ KINDS = {
     "qdora": {"size": 32, "dora": True, "bits": 4, "rank": 2},
     # Every token takes every expert, as a choice that rounding flips would break the accuracy rule.
     "experts": {"size": 32, "experts": "plain"},
+    "experts with a high rank": {"size": 32, "experts": "plain", "rank": 72},
     "shared expert": {"size": 32, "experts": "shared", "rank": 3},
     "gpt-oss": {"size": 32, "experts": "clamped", "bias": True, "rank": 2},
     "gemma4 with experts": {"size": 32, "experts": "parallel", "post": True, "activation": "tanh", "rank": 2},

@@ -191,6 +191,10 @@ def test_through_the_multimodal_class(family, replays):
     assert replays == ["step"]
 
 
-def test_layers_with_experts_run_their_own_modules():
-    model = patch(tiny(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=8), strict=True)
-    assert report(model)["layer"].notes == ("its layers have experts",)
+def test_asking_for_the_routers_probabilities_costs_the_fused_layer():
+    stock = tiny(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=8)
+    model = patch(copy.deepcopy(stock), strict=True)
+    outputs = [each.model(batch()["input_ids"], output_router_logits=True, use_cache=False) for each in (model, stock)]
+    assert outputs[0].keys() == outputs[1].keys()
+    assert_same(*({0: each.last_hidden_state} for each in outputs), 2e-4)
+    assert "probabilities" in report(model)["layer"].notes[0]

@@ -98,7 +98,8 @@ class Experts(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         shared = self.shared.mlp.names + self.shared.gate.names if self.shared else ()
-        return (*self.router.names, *self.gate_up.names, *self.down.names, *shared, *(self.norm or ())[:1])
+        norm = (self.norm.weight,) if self.norm else ()
+        return self.router.names + self.gate_up.names + self.down.names + shared + norm
 
     def check(self, run: Run, hidden: int) -> None:
         experts, width, inner = self.down.check(run)
@@ -116,7 +117,7 @@ class Experts(NamedTuple):
         shared = self.shared.forward(run, x) if self.shared else ()
         routing, experts = self.router.forward(run, x), len(run.tensors[self.down.weight])
         # A decoding step's few choices seldom share an expert, so each reads its own and nothing is sorted.
-        if run.state is not None and routing.chosen.numel() <= experts and self._is_cast(run):
+        if run.state is not None and routing.chosen.numel() <= experts:
             stacks = self.gate_up.stack(run), self.down.stack(run)
         else:
             routing, stacks = kernels.experts.sort(routing, experts), self._for_many_rows(run)
@@ -141,11 +142,12 @@ class Experts(NamedTuple):
         others += self.shared.backward(run, dy, needs_input) if self.shared else []
         dx = functools.reduce(Tensor.add_, [each for each, _ in others]) if needs_input else None
         waiting = [each for _, each in others if each]
-        routed = finish if not {*self.gate_up.names}.isdisjoint(run.needs) else None
+        of_weights = None if {*self.gate_up.names}.isdisjoint(run.needs) else finish
         if self.norm:
-            dx = normed_backward(run, self.norm, x, input_gradient(None), routed, dx)
+            dx = normed_backward(run, self.norm, x, input_gradient(None), of_weights, dx)
         else:
-            dx, waiting = input_gradient(dx) if needs_input else None, waiting + [finish] * bool(routed)
+            dx = input_gradient(dx) if needs_input else None
+            waiting += [of_weights] if of_weights else []
 
         def pending(x: Tensor) -> None:
             for each in waiting:
@@ -158,9 +160,6 @@ class Experts(NamedTuple):
         stacks = self.gate_up.stack(run), self.down.stack(run)
         y = mixture.mixture(routed, *self.router.reference(run, x), *stacks, self.gating)
         return y + self.shared.reference(run, x) if self.shared else y
-
-    def _is_cast(self, run: Run) -> bool:
-        return run.tensors[self.gate_up.weight].dtype == run.tensors[self.down.weight].dtype == run.dtype
 
     def _for_many_rows(self, run: Run) -> tuple[mixture.Stack, mixture.Stack]:
         return self.gate_up.for_many_rows(run), self.down.for_many_rows(run)

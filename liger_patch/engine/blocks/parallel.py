@@ -57,7 +57,11 @@ class Parallel(NamedTuple):
         for pre, block, post in reversed(self.branches):
             y = run.saved.pop(f"{post.weight}.input")
             own, pending = block.backward(run, post.backward(run, torch.empty_like(y), dy, y), True)
-            dx = normed_backward(run, pre, x, own, pending, dx) if pre else own if dx is None else dx.add_(own)
+            if pre:
+                own = normed_backward(run, pre, x, own, pending, dx)
+            elif dx is not None:
+                own += dx
+            dx = own
         return dx, None
 
     def reference(self, run: Run, x: Tensor) -> Tensor:

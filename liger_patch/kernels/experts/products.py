@@ -67,7 +67,7 @@ def experts_product(
     chosen: tl.tensor, shares: tl.tensor, order: tl.tensor, bounds: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
     alpha: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, TOP: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr, RANK: tl.constexpr,
-    PADDED_RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
     """`x` has a row for each token if there is a `TOP`. The shares multiply the gated product, or else the bias."""
     wait_for_previous_kernel()
@@ -94,10 +94,12 @@ def experts_product(
         columns = columns // 2 + columns % 2 * (WIDTH // 2)
     wide, total = columns.to(tl.int64)[None, :], tl.zeros([ROWS, COLUMNS], tl.float32)
     if hidden is not None:
-        ranks = tl.arange(0, PADDED_RANK)
-        low = tl.load(hidden + rows[:, None] * RANK + ranks[None, :], live & (ranks < RANK)[None, :], other=0)
-        up = tl.load(b[0] + expert * b[1] + wide * b[2] + ranks[:, None] * b[3], inside & (ranks < RANK)[:, None], 0)
-        total = _dot(low, up, total) * scale
+        for start in tl.range(0, RANK, RANKS, num_stages=1):  # a high rank would not fit beside the next loop's tiles
+            ranks = start + tl.arange(0, RANKS)
+            low = tl.load(hidden + rows[:, None] * RANK + ranks[None, :], live & (ranks < RANK)[None, :], other=0)
+            places = expert * b[1] + wide * b[2] + ranks[:, None] * b[3]
+            total = _dot(low, tl.load(b[0] + places, inside & (ranks < RANK)[:, None], other=0), total)
+        total *= scale
     left = x + sources[:, None] * INNER + steps[None, :]
     right = weight[0] + expert * weight[1] + wide * weight[2] + steps.to(tl.int64)[:, None] * weight[3]
     for start in range(0, INNER, DEPTH):
@@ -172,7 +174,7 @@ def product(
     launch(experts_product, tiles * cdiv(width, columns), x.device, out, gate_up, x, strided(stack.weight),
            strided(stack.bias), hidden, strided(stack.b), routing.chosen, routing.shares, routing.order, routing.bounds,
            tiles, stack.scale, alpha, limit, name, interleaved, routing.chosen.shape[1] * by_token, experts,
-           power_of_two(experts), width, inner, rank, padded_head(rank), tile.rows, columns, depth,
+           power_of_two(experts), width, inner, rank, min(padded_head(rank), 32), tile.rows, columns, depth,
            num_warps=tile.warps, num_stages=tile.stages, **overlapping(x.device))
     return out
 
