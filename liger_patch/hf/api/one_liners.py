@@ -69,6 +69,8 @@ def one_liner(model_type: str, order: str = "rms_norm swiglu model") -> Any:
         if isinstance(given.get("rope"), nn.Module):
             raise TypeError(f"the first argument is `rope`; write apply_liger_kernel_to_{model_type}(model=model)")
         model, options = given.pop("model", None), given.pop("options", {})
+        if "layer_norm" in given:  # which 0.4.0 took in any form
+            given["layer_norm"] = bool(given["layer_norm"])
         _apply(families.FAMILIES[model_type], model, parse(given | options))
 
     apply.__name__ = apply.__qualname__ = f"apply_liger_kernel_to_{model_type}"

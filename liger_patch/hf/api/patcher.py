@@ -8,16 +8,17 @@ from torch import nn
 
 from liger_patch import registry
 from liger_patch.hf.compat import hub_kernels, liger_kernel
-from liger_patch.hf.families import Family, find_models
+from liger_patch.hf.families import Family, decoder_of, find_models
 from liger_patch.hf.install import parts, probe, tower, verification
 from liger_patch.hf.install.swap import all_or_nothing
 from liger_patch.hf.install.verification import Verdict
-from liger_patch.hf.options import Options, parse
+from liger_patch.hf.options import TOWER_PARTS, Options, parse
 from liger_patch.hf.plan import forecast
 from liger_patch.hf.plan import tower as tower_plan
 from liger_patch.hf.plan.decisions import CONSEQUENCES, Severity
 from liger_patch.hf.plan.placement import Placement, place_all
 from liger_patch.hf.plan.state import Record, record_of
+from liger_patch.hf.read.experts import router_of
 from liger_patch.hf.towers import find_towers
 from liger_patch.log import warn_once
 
@@ -76,16 +77,23 @@ def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool
     planned = [_checked_and_placed(model, family, options) for model, family in models]
     with all_or_nothing(model for model, _ in models):
         for (model, family), (verdict, placements) in zip(models, planned, strict=True):
-            losses = _losses(model, options, placements)
+            lenient, losses = _lenient(model), _losses(model, options, placements)
             parts.remove(model)
-            record = Record(options, process_wide, tuple(verdict.failed.items()))
+            record = Record(options, process_wide, tuple(verdict.failed.items()), lenient)
             parts.install(model, family, record, placements, verdict.mask_positions)
             if found := find_towers(model):
                 tower.install(found[0], placements)
-            if options.strict and (losses := losses + _losses_in_calls(model)):
-                raise RuntimeError(f"strict=True, but {'; '.join(losses)}")
+            every = losses | _losses_in_calls(model) if options.strict else {}
+            if refused := [loss for loss, part in every.items() if part not in lenient]:
+                raise RuntimeError(f"strict=True, but {'; '.join(refused)}")
             for loss in losses:
                 warn_once(loss)
+
+
+def _lenient(model: Any) -> tuple[str, ...]:
+    """The parts that came after 0.4.0. A strict program that ran without them must not stop for their lack."""
+    late = model.config.model_type.startswith("gemma4") or any(map(router_of, getattr(decoder_of(model), "layers", ())))
+    return (*TOWER_PARTS, *["layer"] * late)
 
 
 def _checked_and_placed(model: Any, family: Family, options: Options) -> tuple[Verdict, dict[str, Placement]]:
@@ -99,22 +107,21 @@ def _checked_and_placed(model: Any, family: Family, options: Options) -> tuple[V
     return verdict, placements
 
 
-def _losses(model: Any, options: Options, placements: dict[str, Placement]) -> list[str]:
+def _losses(model: Any, options: Options, placements: dict[str, Placement]) -> dict[str, str]:
+    """Each with its part."""
     if options.attention_normalizer != "softmax" and (refusals := placements["attention"].refusals):
         raise RuntimeError(f"attention_normalizer={options.attention_normalizer!r} cannot be applied: {refusals[0]}")
     if liger_kernel.is_applied(model):
         names = ", ".join(part for part, each in placements.items() if each.refusals)
-        return [liger_kernel.EXPLANATION + (f" (left alone: {names})" if names else "")]
-    return [f"{part} is left alone: {why}" for part, each in placements.items() for why in dict.fromkeys(each.refusals)]
+        return {liger_kernel.EXPLANATION + (f" (left alone: {names})" if names else ""): ""}
+    return {f"{part} is left alone: {why}": part for part, each in placements.items() for why in each.refusals}
 
 
-def _losses_in_calls(model: Any) -> list[str]:
+def _losses_in_calls(model: Any) -> dict[str, str]:
     """What is certain already. The rest, such as a dtype that autocast may yet mend, is left to the call."""
     decisions = forecast.of_modules(model, model.training).decisions
     found = [(part, each) for part in decisions for each in decisions[part].values() if each]
-    return list(
-        dict.fromkeys(f"{CONSEQUENCES[part]}, as {each}" for part, each in found if each.severity == Severity.STRICT)
-    )
+    return {f"{CONSEQUENCES[part]}, as {each}": part for part, each in found if each.severity == Severity.STRICT}
 
 
 def _undo(models: list[Any]) -> None:

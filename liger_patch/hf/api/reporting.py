@@ -94,6 +94,8 @@ def _entries(model: Any, family: Family) -> list[Entry]:
     if towers := find_towers(model):
         placements |= tower.place_all(*towers, record.options.tower_parts, dict(record.failed))
         entries |= {x: describer.entry(x, placements.get(x)) for x in tower.parts_of(*towers, TOWER_PARTS)}
+    elif getattr(model.config, "vision_config", None) is not None:
+        entries["tower_attn"] = Entry(title, "tower_attn", 0, None, None, ("this family's towers stay stock",))
     if liger_kernel.is_applied(model):  # any other reason is likely a symptom of that
         entries |= {part: replace(entries[part], notes=(liger_kernel.REASON,)) for part in placements}
     found = list(entries.values())
@@ -198,6 +200,8 @@ class _Describer:
         if part == "padding_free":
             when = "" if options.padding_free == "always" else "with labels and gradients, and "
             remarks = [] if self.last else [f"in calls {when}without a cache"]
+            if options.padding_free is True and not hasattr(self.model, "lm_head") and self.model is module:
+                remarks = [] if self.last else ["with padding_free='always', as a backbone is given no labels"]
             mixers = [("attention", each) for each in attentions_of(module)]
             return *self._op(*mixers[0] if mixers else ("delta_rule", module.layers[0].linear_attn))[:2], remarks
         if part == "delta_rule":
@@ -224,5 +228,6 @@ def _in_tower(owner: Any, row: Tower, module: Any) -> Fallback | None:
     if not runs_ours(owner):
         return Fallback("the tower changed after patching", "patch again")
     if (last := state_of(owner).last) is not None:
-        return last.decisions.get("attention", {}).get(id(module), _UNDECIDED["attention"])
+        decided = last.decisions.get("tower_attn", {})
+        return decided.get(None) or decided.get(id(module), _UNDECIDED["attention"])
     return tower.of_call(owner.config, {}) or tower.of_attention(module, row, owner.device, owner.dtype, None)

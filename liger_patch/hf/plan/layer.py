@@ -111,8 +111,10 @@ def of_call(call: Call, module: Any, x: Tensor, keywords: dict[str, Any], recomp
     if cache is not None and (fallback := _of_cache(call, cache, reading)):
         return fallback
     records = reading.has_experts and is_collected(ROUTER_LOGITS)
-    if records and not (isinstance(reading.layer.steps[1].block, Experts) and (cache is None or call.starts_cache)):
-        return logged("the call asks for the router's logits, of Gemma's experts or on a cache that it continues")
+    if records and not isinstance(reading.layer.steps[1].block, Experts):  # Gemma 4's, which no loss of its own uses
+        return logged("the call asks for the router's probabilities", "leave out output_router_logits")
+    if records and cache is not None and not call.starts_cache:
+        return logged("the call asks for the router's logits and continues a cache")
     decodes = call.decoding is not None or (cache is not None and not (records or torch.is_grad_enabled()))
     if isinstance(inputs := side.inputs(call, reading.layer.names_up_to[-1], mixer, x, keywords, decodes), Fallback):
         return inputs

@@ -22,6 +22,7 @@ class Record:
     options: Options
     process_wide: bool
     failed: tuple[tuple[str, str], ...] = ()  # the parts that did not pass the check, and why
+    lenient: tuple[str, ...] = ()  # the parts for which `strict` does not raise
 
 
 class State:
@@ -66,4 +67,4 @@ def state_of(decoder: nn.Module) -> State:
 
 def new_plan(model: nn.Module) -> Plan:
     record = record_of(model)
-    return Plan(strict=record is not None and record.options.strict)
+    return Plan() if record is None else Plan(record.options.strict, lenient=record.lenient)
