@@ -12,11 +12,16 @@ import torch
 from torch import Tensor
 
 from liger_patch import registry
-from liger_patch.engine.layer import Following, Layer
+from liger_patch.engine.layer import Following, Layer, new_seed
+from liger_patch.engine.linear.lora import SEED
+from liger_patch.engine.memory.saving import Saving, with_room
 from liger_patch.engine.run import Positions, Run, State
 from liger_patch.ops.internal import first_order_only
 
 OPS = ("rms_norm", "rope", "attention", "swiglu", "geglu", "experts")
+_TICKET = (
+    "ticket"  # only this saved tensor leads to a `Saving`, so that a node which lives on in a kept loss holds nothing
+)
 
 
 def on_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -37,6 +42,7 @@ class LayerCall:
     recompute: bool = False  # keep the input alone, as a checkpoint does
     inputs: dict[str, Tensor] = field(default_factory=dict)  # its side inputs, each `[tokens, width]`
     outputs: tuple[str, ...] = ()  # the side outputs that are wanted
+    saving: Saving | None = None  # what a recomputing layer holds instead of just its input
 
     @cached_property
     def signature(self) -> tuple[Any, ...]:
@@ -54,10 +60,14 @@ class LayerCall:
     def check(self, x: Tensor) -> None:
         self.layer.check(self.start(len(x)), x)
 
-    def forward(self, x: Tensor, rows: int, for_backward: bool) -> tuple[Run, Callable[[Tensor, Following], Any]]:
+    def forward(
+        self, x: Tensor, rows: int, for_backward: bool, seed: Tensor | None = None
+    ) -> tuple[Run, Callable[[Tensor, Following], Any]]:
         """As `Layer.forward`, on the matrix `x`."""
         run = self.start(rows)
-        run.keeps_activations = for_backward and not self.recompute
+        run.keeps_activations = for_backward and (self.saving.wants_activations if self.saving else not self.recompute)
+        if seed is not None:
+            run.saved[SEED] = seed
         return run, self.layer.forward(run, x)
 
     def backward(
@@ -75,7 +85,8 @@ class LayerCall:
         run.saved, run.output_gradients, run.needs, run.wanted = dict(saved), doutputs, needs, ()
         if self.recompute:
             run.keeps_activations = run.recomputed = True
-            self.layer.forward(run, x)
+            if not (self.saving and self.saving.load_activations(run)):
+                self.layer.forward(run, x)
         return self.layer.backward(run, dout, x, needs_input), run.gradients
 
 
@@ -83,13 +94,26 @@ def run_layer(x: Tensor, call: LayerCall) -> tuple[Tensor, dict[str, Tensor]]:
     """The output for `x` `[B,S,H]`, and the side outputs. The call is `on_kernels`, and has passed its `check`."""
     if registry.wants_references():
         return reference(x, call)
+    try:
+        return with_room(_run_layer, x, call, new_seed(x.device) if call.layer.drops else None)
+    finally:
+        if call.saving:
+            call.saving.settle()
+
+
+def _run_layer(x: Tensor, call: LayerCall, seed: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
     tensors = [*call.parameters.values(), *call.inputs.values()]
     tracked = torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in tensors))
     with torch.set_grad_enabled(False):
         matrix = x.detach().contiguous().view(-1, x.shape[2])
-        run, finish = call.forward(matrix, len(x), tracked)
+        saving = call.saving if tracked else None
+        saved = saving.store_input(matrix) if saving else matrix
+        run, finish = call.forward(matrix, len(x), tracked, seed)
+        if saving:
+            saving.store_activations(run)
+            vars(run.saved.setdefault(_TICKET, torch.empty(0)))["saving"] = saving
     # Another library's checkpoint stops its replay once this node has saved its tensors, so before the last product.
-    out, *outputs = _record(x, call, matrix, run, *tensors)
+    out, *outputs = _record(x, call, saved, run, *tensors)
     with torch.set_grad_enabled(False):
         finish(out, None)
     return out, dict(zip(call.outputs, outputs, strict=True))
@@ -128,8 +152,14 @@ class _Recorded(torch.autograd.Function):
         saved = dict(zip(ctx.saved_names, rest[len(names) :], strict=True))
         needs = {name for name, needed in zip(names, wanted, strict=True) if needed}
         given = {name: each for name, each in zip(call.outputs, doutputs, strict=True) if each is not None}
-        dout = torch.zeros_like(x) if dout is None else dout.contiguous().view(x.shape)
-        dx, gradients = call.backward(x, ctx.shape[0], saved, dout, given, needs_input, needs)
+        saving = call.saving = vars(saved.pop(_TICKET))["saving"] if _TICKET in saved else None
+        try:
+            x = saving.load_input(x) if saving else x
+            dout = torch.zeros_like(x) if dout is None else dout.contiguous().view(x.shape)
+            dx, gradients = with_room(call.backward, x, ctx.shape[0], saved, dout, given, needs_input, needs)
+        finally:
+            if saving:
+                saving.settle()
         found = [gradients.get(name) if name in needs else None for name in names]
         return dx.view(ctx.shape) if needs_input and dx is not None else None, None, None, None, *found
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from liger_patch.engine import capture
 from liger_patch.engine.call import LayerCall, fingerprint, run_layer
+from liger_patch.engine.memory.keeping import Budget, Pooled
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.ops.internal import first_order_only
@@ -65,7 +66,7 @@ class TrainingGraphs:
             if self.restarts == MOST_RESTARTS:
                 self.given_up = "the calls kept changing in kind or size, or the parameters kept moving"
 
-    def claim(self, size: Size) -> "_Claim | None":
+    def claim(self, size: Size, budget: Budget | None) -> "_Claim | None":
         """The graphs of this size, for as long as the claim lives. None if all are in use, or none can be had."""
         with self.lock:
             pools = self.captured
@@ -74,12 +75,16 @@ class TrainingGraphs:
                 return None
             self.captured = []  # dropped if a capture fails
             try:
+                if budget and budget.spare < 0 and index < len(pools) and pools[index].kept.layers:
+                    del pools[index]  # this step may need the room of the activations that it keeps
+                    index = len(pools)
                 if index == len(pools) or size not in pools[index].sizes:
                     if not all(each.is_current() for each in self.templates):
                         return None
                     if index == len(pools) or pools[index].capacity < size.tokens:
                         del pools[index : index + 1]  # a pool that grew with each size would keep the smaller blocks
-                        pools.insert(index, _Captured(self.templates, size.tokens))
+                        kept = budget.for_graphs(size.tokens) if budget else Pooled()
+                        pools.insert(index, _Captured(self.templates, size.tokens, kept))
                     pools[index].capture(size)
             except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
                 self.given_up = f"their capture raised {type(error).__name__}"
@@ -95,10 +100,10 @@ class TrainingGraphs:
 class ForwardPass:
     """Runs one pass's layers: on the graphs while its calls are the ones that they hold, and else launch by launch."""
 
-    def __init__(self, graphs: TrainingGraphs, unwatched: int = 0) -> None:
+    def __init__(self, graphs: TrainingGraphs, unwatched: int = 0, budget: Budget | None = None) -> None:
         """`unwatched` is the number of layers, if each one's output will go to the next one and nowhere else."""
         self.graphs, self.expected, self.settings = graphs, graphs.templates, capture.matmul_settings()
-        self.unwatched = unwatched
+        self.unwatched, self.budget = unwatched, budget
         self.seen: list[_Template] = []
         self.kinds: dict[int, tuple[int, Positions]] = {}  # by identity, so equal positions may stay apart
         self.ticket: Any = None
@@ -172,11 +177,13 @@ class ForwardPass:
                 self.graphs.templates = self.seen
 
     def _claim(self, size: Size) -> None:
-        claim = self.graphs.claim(size)
+        claim = self.graphs.claim(size, self.budget)
         if claim is not None and claim.captured.templates is self.expected:
             # Only saved tensors lead to the claim, so that a node which lives on in a kept loss holds nothing.
             self.ticket, self.size = torch.empty(0), size.tokens
             self.ticket.claim = claim
+            if self.budget:
+                self.budget.pooled = claim.captured.kept
 
 
 class _Template:
@@ -188,7 +195,8 @@ class _Template:
         self.tracked = [name for name, each in inputs.items() if each.requires_grad]
         self.trained = [name for name, each in call.parameters.items() if each.requires_grad]
         cos, sin = (each.new_empty(0, each.shape[2]) for each in (call.positions.cos, call.positions.sin))
-        self.call = replace(call, positions=Positions(cos, sin, x.new_empty(0, 2, dtype=torch.int32)), inputs={})
+        positions = Positions(cos, sin, x.new_empty(0, 2, dtype=torch.int32))
+        self.call = replace(call, positions=positions, inputs={}, saving=None)
         self.fingerprints = list(map(fingerprint, call.parameters.values()))
 
     @property
@@ -223,8 +231,8 @@ def _launches(call: LayerCall) -> int:
 class _Captured:
     """The graphs of every size up to `capacity`, and the buffers through which they are fed and read."""
 
-    def __init__(self, templates: list[_Template], capacity: int) -> None:
-        self.templates, self.capacity, self.pool = templates, capacity, capture.new_pool()
+    def __init__(self, templates: list[_Template], capacity: int, kept: Pooled) -> None:
+        self.templates, self.capacity, self.kept, self.pool = templates, capacity, kept, capture.new_pool()
         self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
         self.sizes: dict[Size, list[_LayerGraphs]] = {}
         self.passes = 0
@@ -288,7 +296,8 @@ class _LayerGraphs:
         cos, sin, ranges = (buffer[None, : self.size] for buffer in captured.positions[template.kind])
         positions = Positions(cos, sin, ranges, captured.copies.get(size))
         side = {name: x for name, x in self.inputs.items() if name != _MAIN}
-        self.call = replace(template.call, positions=positions, inputs=side)
+        recompute = template.call.recompute and index >= captured.kept.layers
+        self.call = replace(template.call, positions=positions, inputs=side, recompute=recompute)
         self.output_gradients = {_MAIN: self._rows(_MAIN, self.inputs[_MAIN])}
         following = captured.inputs[index + 1 :][:1]
         self.feeds_the_next = [list(each) for each in following] == [[_MAIN]] and not (side or self.call.outputs)

@@ -5,7 +5,7 @@ kernel that takes the norm's gradient writes it again.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from liger_patch import kernels
-from liger_patch.engine.blocks import Block
+from liger_patch.engine.blocks import MLP, Block, Experts, Parallel
+from liger_patch.engine.blocks.tiled import Tiled
 from liger_patch.engine.linear import DoRA, LoRA
 from liger_patch.engine.linear.lora import SEED
 from liger_patch.engine.norm import NO_NORM, Norm
@@ -93,6 +94,21 @@ class Layer:
         return [name for group in groups if group.adapters for name in group.adapters.names]
 
     @cached_property
+    def always_saved(self) -> frozenset[str]:
+        """The small tensors that even a checkpoint holds."""
+        groups = [group for step in self.steps for group in step.block.groups]
+        return frozenset([SEED, *(group.adapters.key for group in groups if group.adapters)])
+
+    @cached_property
+    def tiled(self) -> "Layer":
+        """The same layer, with its feed-forward blocks taking a tile of tokens at a time."""
+        wide = MLP, Experts, Parallel
+        steps = [
+            step._replace(block=Tiled(step.block)) if isinstance(step.block, wide) else step for step in self.steps
+        ]
+        return replace(self, steps=tuple(steps))
+
+    @cached_property
     def names_up_to(self) -> list[frozenset[str]]:
         """For each step, its tensors and those of the steps before it."""
         return [
@@ -121,7 +137,7 @@ class Layer:
         `normed` is the first block's input, where the layer before has made that already.
         """
         if self.drops and SEED not in run.saved:  # now, as the last product runs after the saving
-            run.saved[SEED] = torch.randint(2**62, (1,), device=x.device)
+            run.saved[SEED] = new_seed(x.device)
         for index, step in enumerate(self.steps):
             finish = step.block.forward(run, step.input(run, x) if normed is None else normed)
             normed = None
@@ -150,6 +166,10 @@ class Layer:
         for step in self.steps:
             x = step.reference(run, x)
         return (x * run.tensors[self.gain]).to(x.dtype) if self.gain else x
+
+
+def new_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**62, (1,), device=device)
 
 
 def _constant(x: Tensor) -> Callable[[], Tensor]:

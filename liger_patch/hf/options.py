@@ -1,6 +1,7 @@
 """The options that `patch`, `AutoLigerModel` and the one-liners share."""
 
 import difflib
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -26,6 +27,7 @@ class Options:
     softplus: bool = True
     shared_prefix: bool = True
     layer_norm: bool = True
+    activation_memory: str | float | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -69,9 +71,19 @@ def parse(given: dict[str, Any]) -> Options:
         elif name == "padding_free" and isinstance(value, str):
             if value != "always":
                 raise ValueError(f"padding_free is {value!r}; expected True, False or 'always'")
+        elif name == "activation_memory":
+            _check_activation_memory(value)
         elif not isinstance(value, bool):
             raise TypeError(f"option {name} is a {type(value).__name__}; expected True or False")
     return Options(**given)
+
+
+def _check_activation_memory(value: Any) -> None:
+    message = f"activation_memory is {value!r}; expected None, 'auto', 'offload', or a number of GiB that is 0 or more"
+    if isinstance(value, bool) or not isinstance(value, str | int | float | None):
+        raise TypeError(message)
+    if value not in (None, "auto", "offload") and (isinstance(value, str) or not 0 <= value < math.inf):
+        raise ValueError(message)
 
 
 def nearest(name: str, likeness: float = 0.5) -> str | None:

@@ -8,11 +8,12 @@ from torch import nn
 
 from liger_patch import registry
 from liger_patch.engine.call import on_kernels
+from liger_patch.engine.memory.saving import Held
 from liger_patch.hf.compat import liger_kernel
 from liger_patch.hf.compat.classes import is_attached, runs_ours
 from liger_patch.hf.families import Family, decoder_of, find_models
 from liger_patch.hf.options import PARTS, TOWER_PARTS, Options
-from liger_patch.hf.plan import forecast, generate, loss, recurrence, single_ops, tower
+from liger_patch.hf.plan import forecast, generate, loss, memory, recurrence, single_ops, tower
 from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
@@ -103,6 +104,8 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         found.append(Entry(title, "shared_prefix", 0, None, None, (str(fallback),)) if fallback else running)
     if adapted := sum(map(is_any_lora, model.modules())):
         found.append(describer.lora(adapted, entries["layer"]))
+    if about_memory := describer.activation_memory(entries["layer"]):
+        found.append(about_memory)
     if "_liger_generates" in vars(model) and placements.get("layer", Placement()).modules:
         found.append(describer.generate())
     return found
@@ -147,6 +150,24 @@ class _Describer:
         rest = f"{adapted - fused} are inactive, or run through PEFT as they are outside a fused layer"
         op, implementation = ("decoder layer", "triton") if fused else (None, None)
         return Entry(self.title, "lora", fused, op, implementation, (rest,) * (adapted > fused))
+
+    def activation_memory(self, layer: Entry) -> Entry | None:
+        """None if the option is off, and would not help."""
+        setting, decoder = self.options.activation_memory, decoder_of(self.model)
+        entry, is_fused = Entry(self.title, memory.PART, 0, None, None, ()), layer.implementation == "triton"
+        if setting is None:
+            unused = memory.unused_bytes(decoder, self.model.device) / 2**30 if is_fused else 0
+            hint = (
+                f"checkpointing recomputes every layer with {unused:.1f} GiB free; activation_memory='auto' uses them"
+            )
+            return replace(entry, notes=(hint,)) if unused >= 1 else None
+        fallback = self.call.decisions.get(memory.PART, {}).get(None) if is_fused else "it takes the fused layer"
+        held = state_of(decoder).held if is_fused and self.last else None
+        if fallback or held is None or not held.layers:
+            return replace(entry, notes=(str(fallback or "it is decided in each call that trains"),))
+        modules, op = held.whole + held.attention + held.offloaded, "offload" if setting == "offload" else "keep"
+        running = replace(entry, modules=modules, op=op, implementation="torch") if modules else entry
+        return replace(running, notes=(_about(held, op),))
 
     def generate(self) -> Entry:
         found = generate.of_model(self.model)
@@ -218,6 +239,13 @@ class _Describer:
                 else ("linear_cross_entropy", (), [])
             )
         return _OPS.get(part, part), (), []
+
+
+def _about(held: Held, op: str) -> str:
+    size = f"{held.nbytes / 2**30:.2f} GiB"
+    if op == "offload":
+        return f"the inputs of {held.offloaded} of {held.layers} layers went to the host, {size}"
+    return f"kept {held.whole} of {held.layers} layers whole and attention's outputs of {held.attention} more, {size}"
 
 
 def _in_tower(owner: Any, row: Tower, module: Any) -> Fallback | None:

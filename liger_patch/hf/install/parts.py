@@ -45,7 +45,7 @@ def install(
     drops_padding = bool(taking("padding_free")) and options.padding_free
     for module in decoders(model, family) if mixers else ():
         settings = drops_padding, options.cuda_graphs, any_shape, mask_positions, options.shared_prefix
-        attach(module, ("decoder", *settings))
+        attach(module, ("decoder", *settings, options.activation_memory))
         state_of(module)
     if mixers and any_shape and (outer := multimodal.find(model)) is not None:
         attach(outer, ("multimodal",))

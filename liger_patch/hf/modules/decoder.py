@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.memory.keeping import Budget
 from liger_patch.hf.compat import checkpointing, walks
 from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.inspection import needs_no_switch
@@ -16,7 +17,7 @@ from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.compat.trl import distilling_trainer
 from liger_patch.hf.modules import cacheless, deepstack, dense_masks, masks, trl
 from liger_patch.hf.modules.two_way import Deferred
-from liger_patch.hf.plan import attention, direction, flash, layer, packing, padding, query_scale, recurrence
+from liger_patch.hf.plan import attention, direction, flash, layer, memory, packing, padding, query_scale, recurrence
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
 from liger_patch.hf.plan.state import State, new_plan, state_of
@@ -30,6 +31,7 @@ def members(
     any_shape: bool = True,
     mask_positions: tuple[str, ...] = (),
     shares_prefixes: bool = True,
+    activation_memory: str | float | None = None,
 ) -> dict[str, Any]:
     """`any_shape` says that the decoder treats each token alone, apart from attention and its positions.
 
@@ -60,15 +62,20 @@ def members(
         if torch.is_grad_enabled():
             state.release(training=False)
         fallback = layer.of_graphs(self, call.structure, state.graphs.given_up, cuda_graphs)
+        if activation_memory is not None:
+            call.memory = memory.of_call(self, call, state.memory, activation_memory, arguments)
+            fallback = fallback or (memory.GRAPHS if activation_memory == "offload" else None)
+        budget = call.memory if isinstance(call.memory, Budget) else None
         watched = fallback or isinstance(arguments.get(deepstack.MASK), torch.Tensor)
         unwatched = 0 if watched else layer.unwatched(self, call.structure, arguments)
-        call.graphs = None if fallback else ForwardPass(state.graphs, unwatched)
+        call.graphs = None if fallback else ForwardPass(state.graphs, unwatched, budget)
         try:
             output = _run(self, call, state, arguments, stock.forward, compact)
             if call.graphs is not None:
                 call.graphs.end()
         finally:
             done, call.graphs = call.graphs, None
+            state.held, call.memory = call.memory and call.memory.held(), None
             if done is not None:
                 done.ticket = done.span = None  # a traceback may keep it
         if fallback or done is not None:

@@ -17,6 +17,7 @@ from liger_patch.hf.compat.classes import unwrapped
 from liger_patch.hf.families import PRE_NORM, StepNames
 from liger_patch.hf.modules import experts
 from liger_patch.hf.plan import layer as decide
+from liger_patch.hf.plan import memory
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.side import exchange_of
 from liger_patch.hf.read import adapters
@@ -77,6 +78,8 @@ def _run(call: Call, module: Any, x: Tensor, found: LayerCall, keywords: dict[st
     if cache is not None and not (found.outputs or torch.is_grad_enabled()):
         state = ForeignCache(lambda k, v: cache.update(k, v, mixer.layer_idx))
         return Decoding().run_layer(x, found, exchange.state(state) if exchange else state)
+    if call.memory is not None and call.plan.decide(memory.PART, memory.of_layer()):
+        found = call.memory.prepare(x, found)
     # A graph takes one row of each side input for each token.
     graphs = call.graphs if all(len(each) == x.shape[:2].numel() for each in found.inputs.values()) else None
     if graphs is not None and (graphs.span is not None or (not graphs.too_large and decide.may_replay(x))):

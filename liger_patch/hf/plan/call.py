@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.memory.keeping import Budget
+from liger_patch.engine.memory.offloading import Offload
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
 from liger_patch.hf.plan.decisions import Fallback, Plan
@@ -34,6 +36,7 @@ class Call:
     starts_cache = False  # its cache, if it has one, held nothing
     copies: Copies | None = None
     graphs: ForwardPass | None = None
+    memory: Budget | Offload | None = None  # the policy of `activation_memory`
     # From the layers:
     layer_inputs: tuple[Tensor | None, dict[int, Tensor]] = None, {}  # Gemma 4's, and their slices by address
 

@@ -7,6 +7,9 @@ from typing import Any
 from torch import nn
 
 from liger_patch.engine.graphs import TrainingGraphs
+from liger_patch.engine.memory import offloading
+from liger_patch.engine.memory.keeping import History
+from liger_patch.engine.memory.saving import Held
 from liger_patch.hf.compat.inspection import is_replica
 from liger_patch.hf.options import Options
 from liger_patch.hf.plan.decisions import Plan
@@ -32,6 +35,8 @@ class State:
         self.labels_hidden = False  # it has been called with labels that a user's code kept from it
         self.last: Plan | None = None
         self.graphs = TrainingGraphs()
+        self.memory = History()
+        self.held: Held | None = None  # by the last call, under `activation_memory`
         self.runners: list[Any] = []  # the idle one of `generate()`
         self._structures: list[Structure] = []
 
@@ -54,6 +59,7 @@ class State:
                 self.runners[:] = [] if training else [runner]
         if training and generation:
             self._structures = []
+            offloading.release()
 
 
 def record_of(model: nn.Module) -> Record | None:
