@@ -75,7 +75,7 @@ def members(
                 call.graphs.end()
         finally:
             done, call.graphs = call.graphs, None
-            state.held, call.memory = call.memory and call.memory.held(), None
+            state.held, call.memory = call.memory.held() if call.memory else None, None
             if done is not None:
                 done.ticket = done.span = None  # a traceback may keep it
         if fallback or done is not None:
