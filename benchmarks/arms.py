@@ -33,8 +33,10 @@ def build(workload: dict[str, Any], arm: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    if workload.get("bits") == 4:
+        quantise(model)
     if arm in ("ours", "plain"):
-        liger_patch.patch(model, strict=True, fast_generate=arm == "ours")
+        liger_patch.patch(model, strict=True, fast_generate=arm == "ours", **workload.get("options", {}))
     if workload.get("checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if rank := workload.get("lora_rank"):
@@ -43,6 +45,20 @@ def build(workload: dict[str, Any], arm: str) -> Any:
         adapted: Any = targets(workload) if workload.get("lora_on_experts") else {"target_modules": "all-linear"}
         model = get_peft_model(model, LoraConfig(r=rank, task_type="CAUSAL_LM", **adapted))
     return model
+
+
+def quantise(model: Any) -> None:
+    """To NF4 with nested scales, as `load_in_4bit` would, without the time to write and read a checkpoint."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    settings: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
+    for name, old in list((layers := model.get_decoder().layers).named_modules()):
+        if type(old) is torch.nn.Linear:
+            new = Linear4bit(old.in_features, old.out_features, False, torch.bfloat16, device="meta", **settings)
+            weight: Any = Params4bit(old.weight.data, False, module=new, **settings)
+            new.weight = weight.to(old.weight.device)
+            layers.set_submodule(name, new)
+    model.is_loaded_in_4bit = True
 
 
 def loss_function(model: Any, arm: str) -> Callable[..., Tensor]:

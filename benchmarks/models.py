@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import arms, generation, harness, jobs, trainer, training
+from benchmarks import arms, generation, harness, jobs, long_step, trainer, training
 from benchmarks.harness import WORKLOADS
 
 
@@ -33,6 +33,8 @@ KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
     "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
     "largest": (apart(training.measure), ("ours",), WORKLOADS["largest"]),
+    "options": (apart(training.measure), ("ours",), WORKLOADS["options"]),
+    "long_step": (apart(long_step.measure), ("ours",), WORKLOADS["long_step"]),
     "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),
     "longest": (apart(training.longest), TRAINING_ARMS, WORKLOADS["longest"]),
     "trainer": (apart(trainer.measure), ("stock", "liger", "ours"), WORKLOADS["trainer"]),

@@ -46,6 +46,7 @@ OPTIONS = {
     "strict": False,
     "attention_normalizer": "softmax",
     "padding_free": True,
+    "activation_memory": None,
     "lora": True,
     "cuda_graphs": True,
     "fast_generate": True,

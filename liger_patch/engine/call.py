@@ -19,9 +19,8 @@ from liger_patch.engine.run import Positions, Run, State
 from liger_patch.ops.internal import first_order_only
 
 OPS = ("rms_norm", "rope", "attention", "swiglu", "geglu", "experts")
-_TICKET = (
-    "ticket"  # only this saved tensor leads to a `Saving`, so that a node which lives on in a kept loss holds nothing
-)
+# Only this saved tensor leads to a `Saving`, so that a node which lives on in a kept loss holds nothing.
+_TICKET = "ticket"
 
 
 def on_kernels(device: torch.device, dtype: torch.dtype) -> bool:

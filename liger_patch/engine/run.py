@@ -50,6 +50,7 @@ class Run:
     keeps_activations = False  # for a backward pass
     recomputed = False  # the saved activations are this pass's own, and may be overwritten
     needs: Collection[str] = ()  # the tensors whose gradients are asked for
+    first_token = 0  # of its tile, among the layer's tokens
 
     def __init__(
         self, tensors: dict[Any, Any], positions: Positions, rows: int, dtype: torch.dtype, adapters: Sequence[str]

@@ -57,9 +57,9 @@ def test_doras_dropout_with_the_same_masks(targets, checkpointing, monkeypatch):
     if checkpointing:
         model.gradient_checkpointing_enable()
 
-    def noting(out, x, seed, stream, share, add):
+    def noting(out, x, seed, stream, share, *rest):
         masks.setdefault(stream, apply(torch.empty_like(x), torch.ones_like(x), seed, stream, share, False))
-        return apply(out, x, seed, stream, share, add)
+        return apply(out, x, seed, stream, share, *rest)
 
     monkeypatch.setattr(kernels.dropout, "apply", noting)
     ours = results(model, batch())

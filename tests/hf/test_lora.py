@@ -126,11 +126,11 @@ def test_dropout_equals_stock_with_the_same_masks(checkpointing, fused, monkeypa
     if checkpointing:
         model.gradient_checkpointing_enable()
 
-    def noting(out, x, seed, stream, share, add):
+    def noting(out, x, seed, stream, share, *rest):
         masks.setdefault(
             (int(seed), stream), apply(torch.empty_like(x), torch.ones_like(x), seed, stream, share, False)
         )
-        return apply(out, x, seed, stream, share, add)
+        return apply(out, x, seed, stream, share, *rest)
 
     monkeypatch.setattr(kernels.dropout, "apply", noting)
     ours = results(model, batch())

@@ -190,6 +190,8 @@ def check_heads(run: Run, size: int) -> None:
 
 def attend(run: Run, block: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor | None, sinks: Any = None) -> Tensor:
     """The heads of an attention `block`, side by side. Queries without ranges are the last of the keys."""
+    if run.recomputed and f"{block.name}.lse" in run.saved:  # kept from the forward pass
+        return run.saved[f"{block.name}.heads"]
     (batch, count, length, size), ranges = q.shape, run.positions.ranges
     if run.state is not None and length == 1:
         starts, ends = (None, ends) if ranges is None else ranges[:, 0].unbind(1)

@@ -124,4 +124,5 @@ class Adapters:
 
 def dropped(run: Run, adapter: LoRA, out: Tensor, x: Tensor, add: bool = False) -> Tensor:
     """Write `x` under the adapter's mask into `out`. The mask is the same in every pass of a call."""
-    return kernels.dropout.apply(out, x, run.saved[SEED], zlib.crc32(adapter.a.encode()) >> 1, adapter.dropout, add)
+    stream = zlib.crc32(adapter.a.encode()) >> 1
+    return kernels.dropout.apply(out, x, run.saved[SEED], stream, adapter.dropout, add, run.first_token)

@@ -38,7 +38,7 @@ _verdicts: dict[Hashable, Verdict] = {}
 
 
 def verdict(config: Any, family: Family, options: Options) -> Verdict:
-    options = dataclasses.replace(options, strict=False)  # the check also makes calls that fall back
+    options = dataclasses.replace(options, strict=False, activation_memory=None)  # it makes calls that fall back
     # Sparsemax is meant to change the results, so its wiring is checked with softmax in its place.
     if options.attention_normalizer != "softmax":
         options = dataclasses.replace(options, attention_normalizer="softmax", attention=True, softmax=True)

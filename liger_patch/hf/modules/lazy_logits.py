@@ -21,6 +21,7 @@ from torch._dynamo import symbolic_convert
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from liger_patch.engine.memory.saving import with_room
 from liger_patch.hf.compat.provenance import home_of
 from liger_patch.hf.modules.hollow import Hollow, hollow
 from liger_patch.log import warn_once
@@ -83,7 +84,7 @@ class _Contents:
                         "outputs.logits are computed when first read, and the head's weight has changed since the "
                         f"forward pass; read them before the optimizer's step, {REMEDY}"
                     )
-                held = self.held = _dense(*held.inputs, self.steps)
+                held = self.held = with_room(_dense, *held.inputs, self.steps)
         return held
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from liger_patch import ops
 from liger_patch.engine.batch import upload
+from liger_patch.engine.memory.saving import with_room
 from liger_patch.hf.modules.lazy_logits import LazyLogits, Steps, mark_as_fused
 from liger_patch.hf.plan.call import KEYWORD
 from liger_patch.hf.plan.decisions import Plan
@@ -40,7 +41,7 @@ def causal_lm_loss(
             settings |= {"bias": bias, "softcap": softcap}
             rows = _labelled_rows(inputs, pending.weight)
             op = ops.linear_cross_entropy if rows is None else functools.partial(linear_cross_entropy_of_rows, rows)
-            return mark_as_fused(op(hidden, pending.weight, targets, **settings).float())
+            return mark_as_fused(with_room(functools.partial(op, hidden, pending.weight, targets, **settings)).float())
         plan.decide("head", LOGITS_FORMED)
         logits = logits.clone()
     return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()

@@ -39,6 +39,7 @@ CONSEQUENCES = {
     "layer": "a layer runs op by op",
     "delta_rule": "a delta layer runs on transformers' own functions",
     "graphs": "the layers run without CUDA graphs",
+    "activation_memory": "activation_memory has no effect",
     "padding_free": "padding is kept",
     "shared_prefix": "a prefix that rows share is computed for each of them",
     "loss": "loss is left alone",
