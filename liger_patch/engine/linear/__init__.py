@@ -6,6 +6,7 @@ Every product is written into a given tensor, which neither autocast nor a selec
 from liger_patch.engine.linear.dense import Dense as Dense
 from liger_patch.engine.linear.dora import DoRA as DoRA
 from liger_patch.engine.linear.four_bit import FourBit as FourBit
+from liger_patch.engine.linear.fp8 import FP8Group as FP8Group
 from liger_patch.engine.linear.group import Group as Group
 from liger_patch.engine.linear.lora import LoRA as LoRA
 from liger_patch.engine.linear.protocol import Linear as Linear

@@ -61,12 +61,15 @@ class FourBit(NamedTuple):
         run.gradients[self.bias] = dy.sum(0, dtype=run.tensors[self.bias].dtype)
 
     def reference(self, run: Run, x: Tensor) -> Tensor:
+        return F.linear(x, self.reference_matrix(run).to(x.dtype), run.tensors.get(self.bias))
+
+    def reference_matrix(self, run: Run) -> Tensor:
         packed, values, scales, *nested = (run.tensors[name] for name in self.parts)
         if nested:
             scales = nested[0][scales.long()] * nested[1].repeat_interleave(256)[: len(scales)] + nested[2]
         codes = torch.stack([packed >> 4, packed & 15], -1).flatten()[: math.prod(self.size)]
         weight = values[codes.long()] * scales.repeat_interleave(self.block)[: len(codes)]
-        return F.linear(x, weight.view(self.size).to(x.dtype), run.tensors.get(self.bias))
+        return weight.view(self.size)
 
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.compute or dtype if dtype == torch.float32 else dtype

@@ -42,7 +42,11 @@ class LoRA(NamedTuple):
             )
 
     def reference(self, run: Run, x: Tensor) -> Tensor:
-        y, a, b = self.base.reference(run, x), run.tensors[self.a], run.tensors[self.b]
+        return self.added_to(run, x, self.base.reference(run, x))
+
+    def added_to(self, run: Run, x: Tensor, y: Tensor) -> Tensor:
+        """The reference, given the base's output."""
+        a, b = run.tensors[self.a], run.tensors[self.b]
         return (y + F.linear(F.linear(F.dropout(x.to(a.dtype), self.dropout), a), b) * self.scale).to(y.dtype)
 
 
@@ -66,11 +70,11 @@ class Adapters:
                 product_into(part, dropped(run, each, torch.empty_like(x), x), own.t())
         return run.saved[self.key]
 
-    def forward(self, run: Run, x: Tensor, ys: Sequence[Tensor]) -> None:
-        """Write each adapter's share into its linear's place among `ys`."""
+    def forward(self, run: Run, x: Tensor, ys: Sequence[Tensor], add: bool = False) -> None:
+        """Write each adapter's share into its linear's place among `ys`, or `add` it."""
         parts = columns(self.hidden(run, x), self._ranks(run))
         for place, each, part in zip(self.places, self.members, parts, strict=True):
-            product_into(ys[place], part, run.adapter(each.b, ys[place].shape[1]).t(), scale=each.scale)
+            product_into(ys[place], part, run.adapter(each.b, ys[place].shape[1]).t(), add, each.scale)
 
     def on_few_rows(self, run: Run, x: Tensor, linears: int) -> Any:
         """What a decoding step's kernel adds to its product. None unless all the `linears` have like adapters."""
@@ -93,15 +97,15 @@ class Adapters:
             matrix_gradient(run, each.b, dys[place], part, each.scale)
         return dhidden
 
-    def input_gradient(self, run: Run, dhidden: Tensor, dx: Tensor) -> None:
+    def input_gradient(self, run: Run, dhidden: Tensor, dx: Tensor, add: bool = False) -> None:
         ranks, a = self._stacked(run)
         if not self.drops:
-            product_into(dx, dhidden, a)
+            product_into(dx, dhidden, a, add)
             return
         for index, (each, dpart, own) in enumerate(
             zip(self.members, columns(dhidden, ranks), a.split(ranks), strict=True)
         ):
-            dropped(run, each, dx, product_into(torch.empty_like(dx), dpart, own), add=index > 0)
+            dropped(run, each, dx, product_into(torch.empty_like(dx), dpart, own), add or index > 0)
 
     def trains(self, run: Run) -> bool:
         return any(each.a in run.needs for each in self.members)

@@ -7,11 +7,17 @@ from torch import nn
 
 from liger_patch.engine.linear import Dense, Group, Linear, LoRA
 from liger_patch.engine.run import Unsupported
-from liger_patch.hf.read import adapters, four_bit
+from liger_patch.hf.read import adapters, four_bit, fp8
 from liger_patch.hf.read.module import Reader, full_name, require_plain, saved_copy
 
 
 def group(reader: Reader, name: str, owner: nn.Module, *children: str) -> Group:
+    plain = plain_group(reader, name, owner, *children)
+    return fp8.group(reader, plain, owner) if reader.fp8 else plain
+
+
+def plain_group(reader: Reader, name: str, owner: nn.Module, *children: str) -> Group:
+    """One that is never in FP8."""
     return Group(tuple(linear(reader, f"{name}.{child}", owner._modules.get(child)) for child in children))
 
 

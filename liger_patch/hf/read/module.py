@@ -15,8 +15,9 @@ from liger_patch.hf.compat.provenance import home_of, is_foreign
 class Reader:
     """Collects where the tensors that a description names are kept. What cannot be read raises `Unsupported`."""
 
-    def __init__(self, fuses_lora: bool = True) -> None:
-        self.fuses_lora = fuses_lora
+    def __init__(self, fuses_lora: bool = True, fp8: bool = False) -> None:
+        self.fuses_lora, self.fp8 = fuses_lora, fp8
+        self.not_in_fp8: list[str] = []  # for each linear that cannot be, why
         self.sources: dict[str, tuple[dict[str, Any], str]] = {}
         self.fetchers: list[Callable[[], dict[str, Tensor]]] = []  # for those that are no plain parameters
 
