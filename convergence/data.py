@@ -12,18 +12,27 @@ from torch.nn.utils.rnn import pad_sequence
 from convergence.table import Scale
 
 
+def whole_text() -> str:
+    """Less the rules under its headings."""
+    return re.sub(r"(\W)\1{3,}", r"\1", " ".join(" ".join(dict.fromkeys(topics.values())).split()))
+
+
 @functools.cache
 def _tokens(vocabulary: int) -> Tensor:
     """The commonest words are one token each, and the rest are spelt out in bytes."""
-    text = " ".join(" ".join(dict.fromkeys(topics.values())).split())
-    words = re.findall(r" ?\w+| ?[^\w ]", re.sub(r"(\W)\1{3,}", r"\1", text))  # less the rules under headings
+    words = re.findall(r" ?\w+| ?[^\w ]", whole_text())
     known = {word: 256 + rank for rank, (word, _) in enumerate(Counter(words).most_common(vocabulary - 256))}
     return torch.tensor([token for word in words for token in ([known[word]] if word in known else word.encode())])
 
 
-def batches(layout: str, scale: Scale) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
-    """A batch for each step, and a held-out one from a tenth of the text that those never touch."""
-    tokens, generator = _tokens(scale.vocabulary), torch.Generator().manual_seed(0)
+def batches(
+    layout: str, scale: Scale, ids: list[int] | None = None
+) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
+    """A batch for each step, and a held-out one from a tenth of the text that those never touch.
+
+    `ids` are the text's, from a model's own tokenizer.
+    """
+    tokens, generator = torch.tensor(ids) if ids else _tokens(scale.vocabulary), torch.Generator().manual_seed(0)
     trained, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
     steps = [_batch(trained, layout, scale.batch, scale, generator) for _ in range(scale.steps)]
     return steps, _batch(held_out, layout, 2 * scale.batch, scale, generator)

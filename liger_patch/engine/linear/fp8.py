@@ -20,7 +20,7 @@ from liger_patch.engine.linear.dense import Dense
 from liger_patch.engine.linear.group import Group
 from liger_patch.engine.linear.lora import LoRA
 from liger_patch.engine.run import Run, Unsupported, columns
-from liger_patch.reference import fp8 as plain_fp8
+from liger_patch.reference.fp8 import Factor, RoundedLinear
 
 MULTIPLE = 16  # of a linear's two widths
 
@@ -57,7 +57,8 @@ class FP8Group(Group):
 
     def check(self, run: Run, width: int) -> list[int]:
         require_fp8(run.tensors[self.names[0]].device)
-        if any(each % MULTIPLE for each in (width, *(widths := super().check(run, width)))):
+        widths = super().check(run, width)
+        if any(each % MULTIPLE for each in (width, *widths)):
             raise Unsupported(f"{self.names[0]} has changed its shape", "patch again")
         return widths
 
@@ -113,13 +114,13 @@ class FP8Group(Group):
         if run.state is not None:
             return super().reference(run, x)
         weights = [run.tensors[x.weight] if type(x) is Dense else x.reference_matrix(run) for x in self.bases]
-        parts, found = columns(plain_fp8.Linear.apply(run.cast(x), torch.cat(weights)), self.widths(run)), []
+        parts, found = columns(RoundedLinear.apply(run.cast(x), torch.cat(weights)), self.widths(run)), []
         for linear, base, y in zip(self.linears, self.bases, parts, strict=True):
             y = y + run.cast(run.tensors[base.bias]) if base.bias else y
             found.append(linear.added_to(run, x, y) if isinstance(linear, LoRA) else y)
         return torch.cat(found, 1)
 
-    def _weight(self, run: Run) -> fp8_product.Factor:
+    def _weight(self, run: Run) -> Factor:
         """The joined weights, with a scale for each row."""
         if self.kept[0] in run.tensors:
             kept = [run.tensors[name] for name in self.kept]
@@ -137,7 +138,7 @@ class FP8Group(Group):
             kernels.fp8.rows_into(values, scales, _matrix(run, base))
         return rows
 
-    def _transposed_weight(self, run: Run) -> fp8_product.Factor:
+    def _transposed_weight(self, run: Run) -> Factor:
         """It has one scale, which is repeated to go with those of the tokens."""
         widths = self.widths(run)
         out = kernels.fp8.Rows.empty(self.bases[0].shape(run)[1], sum(widths), run.tensors[self.names[0]])
@@ -151,7 +152,7 @@ class FP8Group(Group):
             kernels.fp8.transpose_into(part, out.scales, _matrix(run, base), None, largest)
         return out
 
-    def _weight_gradients(self, run: Run, upstream: fp8_product.Factor, x: fp8_product.Factor) -> None:
+    def _weight_gradients(self, run: Run, upstream: Factor, x: Factor) -> None:
         dtypes = {run.tensors[name].dtype for name in self.weights}
         if len(dtypes) == 1 and all(name in run.needs for name in self.weights):
             stacked = fp8_product.product(upstream, x, dtypes.pop())

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from liger_patch.reference import fp8
 
-Factor = tuple[Tensor, Tensor]  # its values, and a scale for each row or one for all
 
-
-def product(a: Factor, b: Factor, dtype: torch.dtype, fast: bool = False) -> Tensor:
+def product(a: fp8.Factor, b: fp8.Factor, dtype: torch.dtype, fast: bool = False) -> Tensor:
     """`a @ b.T`. With `fast`, Hopper's tensor cores keep the whole sum, in fewer bits than fp32 has."""
     (left, left_scales), (right, right_scales) = a, b
     by_row = left_scales.dim() == 2
@@ -21,7 +19,14 @@ def product(a: Factor, b: Factor, dtype: torch.dtype, fast: bool = False) -> Ten
 
 
 def emulated(
-    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *, out_dtype: torch.dtype, use_fast_accum: bool, out: Tensor
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    *,
+    out_dtype: torch.dtype,
+    use_fast_accum: bool,
+    out: Tensor,
 ) -> Tensor:
     """`torch._scaled_mm`, which refuses here whatever it would on sm_89 or sm_90. It sums in fp32."""
     whole = a_scales.numel() == b_scales.numel() == 1
@@ -36,4 +41,4 @@ def emulated(
     }
     if unmet := [name for name, met in conditions.items() if not met]:
         raise RuntimeError(f"an FP8 product takes {', and '.join(unmet)}")
-    return out.copy_(fp8.product(a, a_scales, b.t(), b_scales))
+    return out.copy_(fp8.product((a, a_scales), (b.t(), b_scales)))

@@ -7,9 +7,10 @@ from liger_patch.engine.call import on_kernels
 from liger_patch.engine.linear import FP8Group
 from liger_patch.engine.linear.fp8 import require_fp8
 from liger_patch.hf.families import decoder_of
-from liger_patch.hf.plan.decisions import Fallback, Plan
+from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.state import state_of
 
+ON_A_CACHE = expected("the call had a cache and no gradients, as decoding does", "pass use_cache=False")
 _NO_LAYER = "it needs the fused layer"
 
 
@@ -26,6 +27,8 @@ def summary(model: Any, call: Plan) -> tuple[int, list[str]]:
         return 0, [_NO_LAYER]
     if not on_kernels(model.device, model.dtype):
         return 0, [f"{_NO_LAYER}, which on a CPU takes LIGER_PATCH_BACKEND=interpret"]
+    if "fp8" in call.decisions:
+        return 0, [str(call.decisions["fp8"][None])]
     decided = call.decisions.get("layer", {})
     fused = [
         reading
@@ -37,8 +40,6 @@ def summary(model: Any, call: Plan) -> tuple[int, list[str]]:
     notes = [f"{n} left alone, as {why}" for why, n in Counter(x for each in fused for x in each.not_in_fp8).items()]
     notes += [f"{len(readings) - len(fused)} layers left alone, as {_NO_LAYER}"] * (len(fused) < len(readings))
     notes += ["routers and stacked experts keep their dtype"] * any(each.has_experts for each in fused)
-    if call.decoded:
-        return 0, ["the call ran on a cache without gradients, as decoding does, and so kept its dtype"]
     return count, notes + ["emulated"] * (model.device.type == "cpu")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_patch import kernels
+from liger_patch import hardware, kernels
 from liger_patch.engine.linear import Dense, FourBit, FP8Group, Group
 from liger_patch.engine.linear.fp8 import MULTIPLE
 from liger_patch.hf.compat import sharding
@@ -25,7 +25,8 @@ def group(reader: Reader, plain: Group, owner: nn.Module) -> Group:
         reader.not_in_fp8 += [reason] * len(plain.linears)
         return plain
     found = FP8Group(plain.linears)
-    if found.weights and not sharding.is_managed(owner):  # a copy would undo what quantising or sharding saves
+    # A copy would undo what quantising or sharding saves.
+    if found.weights and not sharding.is_managed(owner) and hardware.HAS_TRITON:
         stores = [reader.sources[name][0] for name in found.weights]
         copy = _copies.setdefault(tuple(map(id, stores)), FrozenCopy(stores))
         reader.fetchers.append(lambda: dict(zip(found.kept, copy.tensors(), strict=False)))
