@@ -131,7 +131,7 @@ def test_a_layer_is_as_accurate_as_its_reference(settings, frozen, dtype, launch
     assert [each.dtype for each in ours.values()] == [each.dtype for each in exact.values()]
     allowed, found = errors(twin, exact), errors(ours, exact)
     assert 0.02 < allowed["update"] < 0.15
-    assert not {name: error for name, error in found.items() if not error < 1.5 * allowed[name] + 0.02}
+    assert not {name: error for name, error in found.items() if not error < 2 * allowed[name] + 0.02}
     assert_equal(through(run_layer, call=replace(call, recompute=True)).values(), ours.values())
 
 

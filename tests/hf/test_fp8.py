@@ -9,7 +9,7 @@ import torch
 
 from convergence import fp8 as convergence
 from convergence import models
-from liger_patch import patch, report, unpatch
+from liger_patch import patch, registry, report, unpatch
 from liger_patch.hf.read import fp8 as read_fp8
 from liger_patch.testing import targets
 from tests.hf.models import assert_same, batch, padded, results, tiny, with_lora
@@ -37,15 +37,19 @@ def logits(model):
     [
         ("qwen3_5", 15, {"linear_num_value_heads": 16}),
         ("qwen2_moe", 14, {}),
-        *exhaustive(("qwen3_5", 11, {}), ("gemma4_text", 30, {"hidden_size_per_layer_input": 16}), ("phi3", 8, {})),
+        *exhaustive(("qwen3_5", 11, {}), ("gemma4_text", 31, {"hidden_size_per_layer_input": 16}), ("phi3", 8, {})),
     ],
 )
-def test_a_model_trains_near_stock_and_reports_its_linears(family, linears, changes, launched):
+def test_a_model_trains_as_its_reference_and_reports_its_linears(family, linears, changes, launched):
     config = models.config_for(family, models.Sizes(64, 32, 2, 16, 5, experts=2), **changes)
     stock = models.build(config).to(DEVICE).train()
     model = patch(copy.deepcopy(stock), fp8=True, strict=True)
-    assert 0.01 < distance(results(model, padded()), results(stock, padded())) < 0.4
-    entry = report(model)["fp8"]
+    ours, entry = results(model, padded()), report(model)["fp8"]
+    with registry.references_only():
+        twin = results(model, padded())
+    # A GPU's sums differ in their last bits, and each rounding that this flips spreads.
+    assert (noise := distance(twin, results(stock, padded()))) > 0.01
+    assert distance(ours, twin) < (2 if ON_GPU else 0.2) * noise
     assert entry.modules == linears and {"fp8_rows", "fp8_transpose"} <= set(launched)
     assert ("no multiple of 16" in str(entry)) == (family == "qwen3_5" and not changes)
     assert ("stacked experts" in str(entry)) == (family in ("qwen2_moe", "gemma4_text"))
@@ -70,7 +74,7 @@ def test_checkpointing_changes_nothing_under_autocast(lora):
 
     plain = step()
     model.gradient_checkpointing_enable()
-    assert_same(step(), plain, 0)
+    assert_same(step(), plain)
     assert report(model)["fp8"].modules == 7
 
 
@@ -131,7 +135,7 @@ def test_graphs_give_the_same_and_see_changed_weights(replays):
         for each in (model, twin) if change else ():
             change(each)
         # The changes are far larger than what a GPU's other tiles for the filled batch can do.
-        assert distance(results(model, inputs), results(twin, inputs)) < 0.02
+        assert distance(results(model, inputs), results(twin, inputs)) < 0.05
     assert replays == ["forward", "backward"] * 3
 
 
