@@ -21,6 +21,7 @@ test-all:
 
 test-convergence:
 	$(call python,$(BASE) triton peft matplotlib,test) -m convergence $(ARGS)
+	$(call python,$(BASE) triton peft,test) -m convergence.fp8
 
 STYLE := $(call python,$(BASE) ruff mypy importlinter,style)
 checkstyle:

@@ -1,5 +1,6 @@
 """A workload's model, set up as each of the compared arms has it."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,10 @@ def build(workload: dict[str, Any], arm: str) -> Any:
         quantise(model)
     if arm in ("ours", "plain"):
         liger_patch.patch(model, strict=True, fast_generate=arm == "ours", **workload.get("options", {}))
+    if arm == "fp8":
+        liger_patch.patch(model, strict=True, fp8=True, **workload.get("options", {}))
+    if arm == "torchao":  # one scale a tensor, which is its fastest
+        importlib.import_module("torchao.float8").convert_to_float8_training(model.get_decoder())
     if workload.get("checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if rank := workload.get("lora_rank"):
@@ -63,7 +68,7 @@ def quantise(model: Any) -> None:
 
 def loss_function(model: Any, arm: str) -> Callable[..., Tensor]:
     """From a batch to its loss."""
-    if arm not in ("compiled", "expert"):
+    if arm not in ("compiled", "expert", "torchao"):
         return lambda **batch: model(**batch, use_cache=False).loss
     decoder, head = model.get_decoder(), model.get_output_embeddings()
     softcap = getattr(model.config, "final_logit_softcapping", None)
@@ -82,6 +87,6 @@ def loss_function(model: Any, arm: str) -> Callable[..., Tensor]:
 
     def loss(labels: Tensor, **batch: Tensor) -> Tensor:
         hidden = decoder(**batch, use_cache=False).last_hidden_state.flatten(0, 1)
-        return (compiled if arm == "compiled" else chunked)(hidden, F.pad(labels, (0, 1), value=-100)[:, 1:].flatten())
+        return (chunked if arm == "expert" else compiled)(hidden, F.pad(labels, (0, 1), value=-100)[:, 1:].flatten())
 
     return loss

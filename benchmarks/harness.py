@@ -16,7 +16,7 @@ import torch
 
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 PACKAGES = ["torch", "triton", "transformers", "peft", "trl", "bitsandbytes"]
-PACKAGES += ["liger-kernel", "unsloth", "adasplash", "entmax", "fla-core"]
+PACKAGES += ["liger-kernel", "unsloth", "adasplash", "entmax", "fla-core", "torchao"]
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking for a GPU does not spoil later forks
 
 

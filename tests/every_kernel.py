@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from liger_patch import kernels, ops, optim
+from liger_patch import hardware, kernels, ops, optim
 from liger_patch.engine.batch import Batch
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.prefixes import Copies
@@ -14,6 +14,7 @@ from liger_patch.ops.internal import gated_rms_norm
 from tests import calls
 from tests.calls import both_passes
 from tests.engine.layers import KINDS, cache_for, layer, output
+from tests.engine.test_fp8 import in_fp8
 from tests.ops import test_attention, test_serving_rope
 from tests.optim import common as stepping
 from tests.support import BF16, FP16, FP32, randint, randn, tensor
@@ -84,6 +85,10 @@ def layers():
     copies.sum_into(spread.new_empty(3, 1100), spread)
     gate_up = randn(150, 512, dtype=BF16, grad=False)
     kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), call.parameters["down"].detach(), gate_up, "silu")
+    if not hardware.lacks_fp8(x.device):
+        x, call = layer(BF16, 16, hidden=48, rank=3)
+        both_passes(output, x, in_fp8(call))
+        kernels.fp8.refresh(*kernels.fp8.rows(gate_up[:48]), randn(48, 16, grad=False), gate_up[:48])
 
 
 def planted_fault():

@@ -35,6 +35,7 @@ ONE_LINERS = {
 # What `**options` takes, and AutoLigerModel's `**kwargs` beside transformers' own.
 OPTIONS = {
     "shared_prefix": True,
+    "fp8": False,
     "rope": True,
     "cross_entropy": False,
     "fused_linear_cross_entropy": True,

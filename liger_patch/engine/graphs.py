@@ -212,7 +212,8 @@ class _Template:
 
 
 def _keeps_the_gpu_busy(tokens: int, call: LayerCall) -> bool:
-    weights = sum(x.numel() // len(x) * USUAL_EXPERTS if x.dim() == 3 else x.numel() for x in call.parameters.values())
+    tensors = [x for x in call.parameters.values() if x.dtype != torch.float8_e4m3fn]  # which are copies
+    weights = sum(x.numel() // len(x) * USUAL_EXPERTS if x.dim() == 3 else x.numel() for x in tensors)
     return tokens * weights > MOST_WORK * _launches(call)
 
 

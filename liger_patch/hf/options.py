@@ -28,6 +28,7 @@ class Options:
     shared_prefix: bool = True
     layer_norm: bool = True
     activation_memory: str | float | None = None
+    fp8: bool = False
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ if HAS_TRITON:
         experts,
         few_rows,
         four_bit,
+        fp8,
+        fp8_glu,
         gated_norm,
         gather,
         glu,
@@ -31,6 +33,6 @@ if HAS_TRITON:
 
     __all__ = [
         "attention", "conv", "cross_entropy", "delta", "documents", "dropout", "experts", "few_rows", "four_bit",
-        "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm", "logprobs", "residual", "rms_norm",
-        "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "fp8", "fp8_glu", "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm", "logprobs",
+        "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
     ]

@@ -23,8 +23,8 @@ def distance(ours, stock):
     return sum((ours[name] - stock[name]).float().norm() / stock[name].float().norm() for name in names) / len(names)
 
 
-def adapted(**options):
-    return patch(with_lora(tiny(num_hidden_layers=1).to(BF16)), fp8=True, strict=True, **options).train()
+def adapted(layers=1, **options):
+    return patch(with_lora(tiny(num_hidden_layers=layers).to(BF16)), fp8=True, strict=True, **options).train()
 
 
 def logits(model):
@@ -76,6 +76,14 @@ def test_checkpointing_changes_nothing_under_autocast(lora):
     model.gradient_checkpointing_enable()
     assert_same(step(), plain)
     assert report(model)["fp8"].modules == 7
+
+
+@pytest.mark.parametrize("activation_memory", ["auto", "offload"])
+def test_keeping_or_offloading_activations_changes_nothing(activation_memory):
+    model, twin = adapted(3, activation_memory=activation_memory), adapted(3)
+    model.gradient_checkpointing_enable()
+    assert_same(results(model, batch()), results(twin, batch()))
+    assert report(model)["fp8"].modules == 21 and report(model)["activation_memory"].modules
 
 
 def _in_place(model):

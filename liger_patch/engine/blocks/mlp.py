@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_patch import kernels, reference
+from liger_patch.engine.blocks import fp8_mlp
 from liger_patch.engine.linear import Group, Pending
 from liger_patch.engine.run import Run, Unsupported
 from liger_patch.ops.internal import ACTIVATIONS
@@ -36,10 +37,14 @@ class MLP(NamedTuple):
         if (product := self.gate_up.on_few_rows(run, x, activation)) is not None:
             return self.down.deferred(run, lambda: product)
         gate_up = [run.save(f"{self.name}.gate_up", self.gate_up.forward(run, x))]  # popped, to free it early
+        if fp8_mlp.suits(run, self.gate_up, self.down):
+            return self.down.deferred(run, lambda: fp8_mlp.product(self.down, gate_up.pop(), activation))
         return self.down.deferred(run, lambda: kernels.glu.forward_joined(gate_up.pop(), activation))
 
     def backward(self, run: Run, dy: Tensor, needs_input: bool) -> tuple[Any, Pending]:
         gate_up, activation = run.saved.pop(f"{self.name}.gate_up"), ACTIVATIONS[self.activation]
+        if fp8_mlp.suits(run, self.gate_up, self.down):
+            return fp8_mlp.backward(run, self.gate_up, self.down, dy, gate_up, activation, needs_input)
         dgate_up = gate_up if run.recomputed else torch.empty_like(gate_up)
         plain = self.down.weights and not self.down.adapters and self.down.weights[0] in run.needs
         if plain and kernels.glu_product.suits(dy, weight := run.tensors[self.down.weights[0]]):

@@ -13,7 +13,7 @@ from liger_patch.hf.install import parts, probe, tower, verification
 from liger_patch.hf.install.swap import all_or_nothing
 from liger_patch.hf.install.verification import Verdict
 from liger_patch.hf.options import TOWER_PARTS, Options, parse
-from liger_patch.hf.plan import forecast
+from liger_patch.hf.plan import forecast, fp8
 from liger_patch.hf.plan import tower as tower_plan
 from liger_patch.hf.plan.decisions import CONSEQUENCES, Severity
 from liger_patch.hf.plan.placement import Placement, place_all
@@ -83,6 +83,7 @@ def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool
             parts.install(model, family, record, placements, verdict.mask_positions)
             if found := find_towers(model):
                 tower.install(found[0], placements)
+            losses |= dict.fromkeys(fp8.at_patching(model) if options.fp8 else (), "fp8")
             every = losses | _losses_in_calls(model) if options.strict else {}
             if refused := [loss for loss, part in every.items() if part not in lenient]:
                 raise RuntimeError(f"strict=True, but {'; '.join(refused)}")

@@ -13,7 +13,7 @@ from liger_patch.hf.compat import liger_kernel
 from liger_patch.hf.compat.classes import is_attached, runs_ours
 from liger_patch.hf.families import Family, decoder_of, find_models
 from liger_patch.hf.options import PARTS, TOWER_PARTS, Options
-from liger_patch.hf.plan import forecast, generate, loss, memory, recurrence, single_ops, tower
+from liger_patch.hf.plan import forecast, fp8, generate, loss, memory, recurrence, single_ops, tower
 from liger_patch.hf.plan.decisions import Fallback, Plan, expected
 from liger_patch.hf.plan.layer import NO_KERNELS
 from liger_patch.hf.plan.placement import Placement, parts_of, place_all
@@ -108,6 +108,10 @@ def _entries(model: Any, family: Family) -> list[Entry]:
         found.append(describer.lora(adapted, entries["layer"]))
     if about_memory := describer.activation_memory(entries["layer"]):
         found.append(about_memory)
+    if record.options.fp8:
+        linears, notes = fp8.summary(model, describer.call)
+        op, implementation = ("scaled matmul", "torch") if linears else (None, None)
+        found.append(Entry(title, "fp8", linears, op, implementation, tuple(notes)))
     if "_liger_generates" in vars(model) and placements.get("layer", Placement()).modules:
         found.append(describer.generate())
     return found

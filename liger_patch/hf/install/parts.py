@@ -33,7 +33,7 @@ def install(
         for module in taking(part):
             attach(module, (part,))
     for module in taking("layer"):
-        attach(module, ("layer", options.lora, tuple(map(tuple, family.steps))))
+        attach(module, ("layer", options.lora, tuple(map(tuple, family.steps)), options.fp8))
         vars(module)["_liger_checkpointer"] = vars(module).get(FUNCTION)
     rope, attention, softmax = (set(taking(part)) for part in ("rope", "attention", "softmax"))
     for module in rope | attention | softmax:

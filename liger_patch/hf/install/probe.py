@@ -13,6 +13,7 @@ from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.families import Family, decoder_of
 from liger_patch.hf.modules.masks import BUILDERS
 from liger_patch.hf.plan import query_scale, recurrence
+from liger_patch.hf.read.experts import router_of
 from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES
 
 _OUTER = {
@@ -134,7 +135,8 @@ def results(model: Any, also_training: bool) -> list[Tensor]:
     )
     alike = tokens.where(position > 4, tokens[:1])
     batches += ({"input_ids": alike, "labels": alike},)  # shares a prefix
-    if hasattr(model.config.get_text_config(), "router_aux_loss_coef"):
+    layers = decoder_of(model).layers
+    if hasattr(model.config.get_text_config(), "router_aux_loss_coef") and any(map(router_of, layers)):
         batches += (batches[2] | {"output_router_logits": True},)
     if query_scale.first_scaled(decoder_of(model).config):
         batches += ({"labels": tokens, "position_ids": batches[0]["position_ids"]},)

@@ -38,7 +38,8 @@ _verdicts: dict[Hashable, Verdict] = {}
 
 
 def verdict(config: Any, family: Family, options: Options) -> Verdict:
-    options = dataclasses.replace(options, strict=False, activation_memory=None)  # it makes calls that fall back
+    # The check also makes calls that fall back, and FP8 is meant to round differently.
+    options = dataclasses.replace(options, strict=False, activation_memory=None, fp8=False)
     # Sparsemax is meant to change the results, so its wiring is checked with softmax in its place.
     if options.attention_normalizer != "softmax":
         options = dataclasses.replace(options, attention_normalizer="softmax", attention=True, softmax=True)

@@ -19,13 +19,16 @@ from liger_patch.hf.modules import experts
 from liger_patch.hf.plan import layer as decide
 from liger_patch.hf.plan import memory
 from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.fp8 import ON_A_CACHE
 from liger_patch.hf.plan.side import exchange_of
 from liger_patch.hf.read import adapters
 from liger_patch.hf.read.attention import mixer_of
 from liger_patch.hf.read.inputs import cache_of, holds_tokens
 
 
-def members(stock: Any, fuses_lora: bool = True, steps: tuple[tuple[Any, ...], ...] = PRE_NORM) -> dict[str, Any]:
+def members(
+    stock: Any, fuses_lora: bool = True, steps: tuple[tuple[Any, ...], ...] = PRE_NORM, fp8: bool = False
+) -> dict[str, Any]:
     own_forward = unwrapped(stock.forward)
     # Gemma 4's decoder passes one more argument by position.
     positional = [name for name in list(inspect.signature(own_forward).parameters)[2:3] if name == EMBEDDING]
@@ -62,6 +65,7 @@ def members(stock: Any, fuses_lora: bool = True, steps: tuple[tuple[Any, ...], .
         "forward": forward,
         FUNCTION: property(get_checkpointer, set_checkpointer),
         "_liger_lora": fuses_lora,
+        "_liger_fp8": fp8,
         "_liger_steps": tuple(StepNames(*each) for each in steps),
     }
 
@@ -73,9 +77,12 @@ def _run(call: Call, module: Any, x: Tensor, found: LayerCall, keywords: dict[st
     if "linear_attn" not in module._modules:
         call.plan.decide("attention", None, mixer)
     call.plan.adapters[id(module)] = adapters.count(found.parameters)
+    decodes = call.decoding is not None or (cache is not None and not (found.outputs or torch.is_grad_enabled()))
+    if decodes and module._liger_fp8:
+        call.plan.decide("fp8", ON_A_CACHE)
     if call.decoding is not None:
         return call.decoding.run_layer(x, found, exchange)
-    if cache is not None and not (found.outputs or torch.is_grad_enabled()):
+    if decodes:
         state = ForeignCache(lambda k, v: cache.update(k, v, mixer.layer_idx))
         return Decoding().run_layer(x, found, exchange.state(state) if exchange else state)
     if call.memory is not None and call.plan.decide(memory.PART, memory.of_layer()):

@@ -38,8 +38,9 @@ class Reading:
     """A layer's description, and where its tensors are. They are fetched at each call, since FSDP exchanges them."""
 
     def __init__(self, module: Any) -> None:
-        reader = Reader(module._liger_lora)
+        reader = Reader(module._liger_lora, module._liger_fp8)
         self.layer, self.sources, self.fetchers = read_layer.layer(reader, module), reader.sources, reader.fetchers
+        self.not_in_fp8 = reader.not_in_fp8
         self.is_recurrent = isinstance(self.layer.steps[0].block, Delta)
         self.has_experts = router_of(module) is not None
         self.has_narrow_angles = getattr(mixer_of(module), "_liger_rotation", None) == "narrow"

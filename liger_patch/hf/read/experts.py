@@ -12,7 +12,7 @@ from liger_patch.engine.norm import Norm
 from liger_patch.engine.run import Unsupported
 from liger_patch.hf.compat.classes import role_of, stock_class
 from liger_patch.hf.read import parameter_adapters
-from liger_patch.hf.read.linear import group
+from liger_patch.hf.read.linear import plain_group
 from liger_patch.hf.read.mlp import activation_of, mlp, unknown_activation
 from liger_patch.hf.read.module import Reader, is_number, number, require_plain
 from liger_patch.hf.read.norm import eps_of, norm
@@ -46,7 +46,7 @@ def experts(reader: Reader, name: str, module: Any) -> Experts:
     if "shared_expert" in children:
         require_plain(f"{name}.shared_expert", children["shared_expert"])
         own = mlp(reader, f"{name}.shared_expert", children["shared_expert"])
-        shared = SharedExpert(own, group(reader, name, module, "shared_expert_gate"))
+        shared = SharedExpert(own, plain_group(reader, name, module, "shared_expert_gate"))
     key = "router" if "router" in children else "gate"
     router = _router(reader, f"{name}.{key}", children[key], parameter_adapters.base_of(children["experts"]))
     return Experts(router, gate_up, down, gating, shared)
@@ -75,7 +75,7 @@ def mlp_beside_experts(reader: Reader, layer: Any) -> Block:
         return {}
 
     reader.fetchers.append(same_top)
-    routing = Router(group(reader, "router", router, "proj"), top, True, scaled, scale, gains)
+    routing = Router(plain_group(reader, "router", router, "proj"), top, True, scaled, scale, gains)
     routed = Experts(routing, gate_up, down, gating, None, own_norm("pre_feedforward_layernorm_2"))
     require_plain("mlp", children["mlp"])
     dense = own_norm("pre_feedforward_layernorm"), mlp(reader, "mlp", children["mlp"])
