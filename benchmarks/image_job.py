@@ -38,5 +38,5 @@ def trainer(
     if not settings["use_cpu"]:
         batches = [{name: x.pin_memory() for name, x in each.items()} for each in batches]
     own = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential", "remove_unused_columns": False}
-    arguments = TrainingArguments(**settings | own, bf16=True, gradient_checkpointing=True)
+    arguments = TrainingArguments(**settings | own, gradient_checkpointing=True)
     return Trainer(model, arguments, lambda one: dict(one[0]), batches, callbacks=[watch])

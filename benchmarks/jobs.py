@@ -68,7 +68,7 @@ def load(job: Job, arm: str) -> Any:
         return FastLanguageModel.get_peft_model(model, r=rank, lora_alpha=rank, **targets(job)) if rank else model
     if arm != "ours" and "qwen3.5" in job["model"]:
         harness.let_fla_run()
-    options: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": DEVICE}
+    options: dict[str, Any] = {"dtype": torch.float32 if arm == "fp32" else torch.bfloat16, "device_map": DEVICE}
     if job.get("bits") == 4:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16", **nf4)
@@ -100,6 +100,7 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
     model = load(job, arm)
     settings = {"output_dir": folder, "max_steps": WARM_UP + STEPS + 1, "logging_steps": 1, "use_cpu": DEVICE == "cpu"}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
+    settings["bf16"] = arm != "fp32"
     if job["trainer"] == "plain":
         adapters = peft.LoraConfig(r=job["lora_rank"], lora_alpha=job["lora_rank"], target_modules=LINEARS)
         model = model if arm == "unsloth" else peft.get_peft_model(model, adapters)

@@ -14,7 +14,7 @@ WARM_UP_DOCUMENTS = 3
 def measure(workload: dict[str, Any], arm: str) -> dict[str, Any]:
     """The step is the first of its size, so its time includes pinning the host's memory."""
     model = arms.build(workload, arm)
-    step, vocabulary = training.stepper(model, arm), model.config.vocab_size
+    step, vocabulary = training.stepper(model, workload, arm), model.config.vocab_size
     _, first_loss = step(training.batch_for(workload | {"batch": WARM_UP_DOCUMENTS}, vocabulary)[0])
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

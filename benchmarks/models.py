@@ -27,12 +27,12 @@ def apart(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 TRAINING_ARMS = ("stock", "liger", "compiled", "expert", "ours")
-FP8_WORKLOADS = {"llama1b-dense": WORKLOADS["training"]["llama1b-dense"]} | WORKLOADS["options"]
 # A kind of benchmark -> what measures one arm on one workload, the arms, and the workloads.
 KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "jobs": (jobs.measure, ("stock", "liger", "unsloth", "ours"), WORKLOADS["jobs"]),
+    "first_loss": (jobs.measure, ("fp32", "stock", "liger", "ours"), {"gemma4": WORKLOADS["jobs"]["sft-gemma4-lora"]}),
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
-    "fp8": (apart(training.measure), ("ours", "torchao", "fp8"), FP8_WORKLOADS),
+    "fp8": (apart(training.measure), ("ours", "torchao", "fp8"), WORKLOADS["options"]),
     "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
     "largest": (apart(training.measure), ("ours",), WORKLOADS["largest"]),
     "options": (apart(training.measure), ("ours",), WORKLOADS["options"]),

@@ -31,7 +31,7 @@ def batch_for(workload: Workload, vocabulary: int) -> tuple[dict[str, Tensor], i
 
 
 def uses_our_optimizer(workload: Workload, arm: str) -> bool:
-    return arm == "ours" and workload.get("our_optimizer", False)
+    return arm in ("ours", "fp8") and workload.get("our_optimizer", False)
 
 
 def stepper(model: Any, workload: Workload, arm: str) -> Callable[[dict[str, Tensor]], tuple[float, float]]:

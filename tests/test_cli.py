@@ -13,7 +13,7 @@ from convergence import models
 from liger_patch import cli, patch, report
 from liger_patch.engine.batch import Batch
 from liger_patch.hf.check import comparison, loading, timing
-from liger_patch.hf.check.routing import Routing
+from liger_patch.hf.check.routing import Routing, choosing
 from liger_patch.hf.check.workload import Workload, padding
 from tests.hf.models import config_for, tiny
 from tests.support import BF16, DEVICE, FP32, ON_GPU, tensor
@@ -52,7 +52,7 @@ def plant(monkeypatch):
 
     def install(fault):
         undo, unpatch = [], comparison.unpatch
-        monkeypatch.setattr(comparison, "patch", lambda model: undo.append(fault(patch(model))))
+        monkeypatch.setattr(comparison, "patch", lambda model, **options: undo.append(fault(patch(model, **options))))
         monkeypatch.setattr(comparison, "unpatch", lambda model: (undo.pop()(), unpatch(model)))
 
     return install
@@ -139,7 +139,7 @@ def test_a_router_that_flips_on_a_tie_is_no_mismatch(monkeypatch):
     router = model.model.layers[0].mlp.gate.weight.data
     router[1] = router[0] * (1 + 1e-6)
     tied = router.clone()
-    monkeypatch.setattr(comparison, "patch", lambda model: router[1].mul_(1 - 2e-6))
+    monkeypatch.setattr(comparison, "patch", lambda model, **_: router[1].mul_(1 - 2e-6))
     monkeypatch.setattr(comparison, "unpatch", lambda model: router.copy_(tied))
     notes = []
     (found,) = comparison.compare(model, 12, FP32, notes, print)
@@ -148,16 +148,16 @@ def test_a_router_that_flips_on_a_tie_is_no_mismatch(monkeypatch):
 
 def test_experts_are_replayed_for_the_real_tokens_when_the_padding_is_dropped():
     real, scores = tensor([[True, False, True]]), tensor([[1.0, 2.0], [3.0, 4.0], [6.0, 5.0]])
-    with Routing(real) as recorded:
+    with choosing((recorded := Routing(real)).choose):
         scores.topk(1)
-    with Routing(real, recorded.choices):
+    with choosing(Routing(real, recorded.choices).choose):
         chosen = torch.topk(-scores[real[0]], 1, dim=-1)
     assert (chosen.indices.tolist(), chosen.values.tolist()) == ([[1], [0]], [[-2.0], [-6.0]])
 
 
 def test_a_multimodal_model_is_cut_and_fed_text_alone(tmp_path, monkeypatch):
     for module, name in ((loading, "report"), (comparison, "patch"), (comparison, "unpatch")):
-        monkeypatch.setattr(module, name, lambda model: None)
+        monkeypatch.setattr(module, name, lambda model, **_: None)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("gemma3", text_config=config_for("gemma3_text").to_dict(), vision_config=vision)
     config.image_token_index = 5

@@ -3,6 +3,8 @@
 The torch backend never takes the fused layer, and the interpreter needs seconds for each pass.
 """
 
+import math
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,12 +92,19 @@ def rope_backward(dqkv, qkv, cos, sin, weights, norm, shape, train_weights):
 
 def attend(q, k, v, sinks, ranges, key_mask, scale, causal, window, softcap):
     out = reference.attention(q, k, v, scale, causal, window, softcap, sinks, ranges, key_mask)
-    return out.transpose(1, 2).contiguous().transpose(1, 2), q.new_zeros(q.shape[:3])
+    # In place of the log-sum-exp, the backward pass is handed the sinks.
+    carried = q.new_full(q.shape[:3], torch.nan) if sinks is None else sinks[:, None].expand(q.shape[:3]).clone()
+    return out.transpose(1, 2).contiguous().transpose(1, 2), carried
 
 
-def attend_backward(dq, dk, dv, dout, out, lse, q, k, v, *masking):
-    _, *found = pulled_back(lambda *x: attend(*x, None, *masking)[0], (q, k, v), dout)
+def attend_backward(dq, dk, dv, dout, out, carried, q, k, v, *masking):
+    sinks = None if carried.isnan().all() else carried[0, :, 0]
+    _, *found = pulled_back(lambda *x: attend(*x, sinks, *masking)[0], (q, k, v), dout)
     torch._foreach_copy_([dq, dk, dv], found)
+    if sinks is not None:  # the statistics of one query that give their gradient
+        _, dsinks = pulled_back(lambda x: attend(q, k, v, x, *masking)[0], (sinks,), dout)
+        return torch.stack([sinks / math.log(2), -dsinks], 1)[None, ..., None]
+    return None
 
 
 def attend_one(q, k, v, splits, sinks, starts, lengths, positions, position, scale, window, softcap):

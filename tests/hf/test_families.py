@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers.integrations import moe
 
 import liger_patch
 from convergence import models
 from liger_patch import AutoLigerModel, patch, report, unpatch
 from liger_patch.hf.compat.classes import is_attached, role_of
 from liger_patch.hf.families import FAMILIES, decoder_of
-from liger_patch.hf.modules import experts
 from tests.hf.models import (
     DENSE,
     assert_as_accurate_as_stock,
@@ -190,22 +190,22 @@ def test_a_base_model_and_a_reward_head(family, wiring):
     assert report(patched)["attention"].modules
 
 
-def test_experts_see_no_padding_and_the_routers_logits_come_back_whole(wiring, monkeypatch):
-    tokens, mixture, patched = [], experts.mixture, patch(tiny("mixtral"))
-    monkeypatch.setattr(experts, "mixture", lambda x, *rest: (tokens.append(len(x)), mixture(x, *rest))[1])
+def test_experts_see_no_padding_and_the_routers_logits_come_back_whole(fused):
+    patched = patch(tiny("mixtral"))
     ours, stock = (model(**padded()) for model in (patched, tiny("mixtral")))
     real = padded()["attention_mask"].flatten() == 1
     assert_same(*({"aux": each.aux_loss, "logits": each.router_logits[1][real]} for each in (ours, stock)))
-    assert tokens == [28, 28]
+    assert fused == [28, 28]
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
-def test_another_implementation_of_the_experts_is_kept(implementation, launched):
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "mine"])
+def test_only_a_users_own_implementation_of_the_experts_is_kept(implementation, launched, monkeypatch):
+    monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "mine", lambda experts, x, *_: x)
     stock = tiny("qwen3_moe", num_hidden_layers=1)
-    stock.set_experts_implementation(implementation)
+    stock.config._experts_implementation = implementation
     model = patch(copy.deepcopy(stock))
     assert_as_stock(stock, patched=model)
-    assert "experts_mix" not in launched and ("glu_forward" in launched) == bool(report(model)["experts"].modules)
+    assert ("experts_mix" in launched) == bool(report(model)["experts"].modules) == (implementation != "mine")
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_next", "gemma3"])

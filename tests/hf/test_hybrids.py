@@ -62,7 +62,7 @@ def test_packed_documents_equal_each_one_alone(kind, launched, caplog):
     stock = tiny(kind)
     assert_same(results(patch(copy.deepcopy(stock), strict=True), packed()), alone(stock, packed()), TOLERANCE)
     assert "delta_gradients" in launched and "liger_patch:" not in caplog.text
-    assert ("head_rope_backward" in launched) == (kind in DENSE)
+    assert "head_rope_backward" in launched
 
 
 @pytest.mark.parametrize("way", ["no kernels", "four axes", "flash", "a hook", "compiled"])
@@ -95,7 +95,7 @@ def test_padding_is_dropped(kind, side, launched):
     stock = tiny(kind)
     assert_as_stock(stock, model := patch(tiny(kind, "sdpa"), strict=True), padded((14, 1, 9), side))
     assert report(model).computed_tokens == report(model).real_tokens == 24 and "delta_gradients" in launched
-    assert report(model)["layer"].modules == 2 * (kind in DENSE) and report(model)["delta_rule"].modules == 1
+    assert report(model)["layer"].modules == 2 and report(model)["delta_rule"].modules == 1
 
 
 @pytest.mark.parametrize("kind", ["text", "experts"])

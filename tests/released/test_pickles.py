@@ -34,6 +34,7 @@ def test_it_has_its_parts_and_gives_the_stored_results(name, pickled_again, back
     model = pickle.loads(pickle.dumps(model)) if pickled_again else model
     found = report(model)
     for part, (modules, op) in expected["parts"].items():
+        op = "experts" if part == "experts" and name != "llama4" else op  # which came after their activation's
         if part not in ("layer", "generate"):  # plain torch runs neither
             assert (found[part].modules, found[part].op) == (modules, op), part
     loss = model(**inputs()).loss
