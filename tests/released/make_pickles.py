@@ -1,6 +1,7 @@
 """Writes the fixtures of `test_pickles.py`. Run it with the release whose format is to be pinned on the path.
 
-The files in `pickles/v1` were written by 0.3.2, with transformers 5.17.0. They are never written again.
+The files in `pickles/v1` were written by 0.3.2, and those in `pickles/v1-0.4.0` by 0.4.0, with transformers 5.17.0.
+They are never written again.
 """
 
 import lzma

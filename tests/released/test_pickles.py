@@ -16,21 +16,23 @@ from tests.hf.models import assert_as_stock, batch, tiny
 from tests.released.make_pickles import MODELS, inputs
 from tests.support import DEVICE
 
+PICKLES = Path(__file__).with_name("pickles")
+LATER = ("lora", "gemma3", "gemma4_text", "gpt_oss", "qwen3_5_moe")
 pytestmark = pytest.mark.skipif(
     not transformers.__version__.startswith("5.17."), reason="a pickle also holds transformers' own attributes"
 )
 
 
-def stored(name):
-    contents = pickle.loads(lzma.decompress(Path(__file__).with_name("pickles").joinpath(f"v1/{name}.xz").read_bytes()))
+def stored(name, folder="v1"):
+    contents = pickle.loads(lzma.decompress((PICKLES / folder / f"{name}.xz").read_bytes()))
     return pickle.loads(contents["model"]).to(DEVICE), contents
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("folder", "name"), [*(("v1", x) for x in MODELS), *(("v1-0.4.0", x) for x in LATER)])
 @pytest.mark.parametrize("pickled_again", [False, True])
-def test_it_has_its_parts_and_gives_the_stored_results(name, pickled_again, backend):
+def test_it_has_its_parts_and_gives_the_stored_results(folder, name, pickled_again, backend):
     backend("torch")
-    model, expected = stored(name)
+    model, expected = stored(name, folder)
     model = pickle.loads(pickle.dumps(model)) if pickled_again else model
     found = report(model)
     for part, (modules, op) in expected["parts"].items():

@@ -14,6 +14,7 @@ from liger_patch.hf.modules.two_way import Deferred
 from liger_patch.hf.plan import packing, padding, prefixes, recurrence
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import Fallback, expected
+from liger_patch.hf.plan.route import Route
 from liger_patch.hf.plan.state import State
 from liger_patch.hf.read.attention import follows_length, loaded_with_flash
 from liger_patch.hf.read.inputs import HostInputs, asks_for, tokens_of
@@ -21,19 +22,11 @@ from liger_patch.log import warn_once
 
 
 def run(
-    decoder: Any,
-    forward: Any,
-    call: Call,
-    state: State,
-    arguments: dict[str, Any],
-    as_if_cached: bool,
-    made: Deferred | None,
-    two_way: bool,
+    decoder: Any, forward: Any, call: Call, state: State, arguments: dict[str, Any], way: Route, made: Deferred | None
 ) -> Any:
-    """`as_if_cached` says that stock would have built a cache, and so would not look for packed documents.
-
-    `made` has the masks of a multimodal model, and `two_way` says that attention is bidirectional.
-    """
+    """`made` has the masks of a multimodal model."""
+    # With a cache stock would not look for packed documents, unless their masks came before it.
+    as_if_cached, two_way = way.spares_cache and made is None, way.two_way
     mask, plan = arguments.get("attention_mask"), call.plan
     ids = call.embedded_ids if arguments.get("input_ids") is None else arguments["input_ids"]
     if (inputs := call.inputs) is None or not inputs.covers(arguments):

@@ -17,7 +17,7 @@ from liger_patch.hf.compat.rebinding import rebind
 from liger_patch.hf.compat.trl import distilling_trainer
 from liger_patch.hf.modules import cacheless, deepstack, dense_masks, masks, trl
 from liger_patch.hf.modules.two_way import Deferred
-from liger_patch.hf.plan import attention, direction, flash, layer, memory, packing, padding, query_scale, recurrence
+from liger_patch.hf.plan import attention, flash, layer, memory, packing, padding, query_scale, recurrence, route
 from liger_patch.hf.plan.call import KEYWORD, Call
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, expected
 from liger_patch.hf.plan.state import State, new_plan, state_of
@@ -124,44 +124,33 @@ def own_call(decoder: Any) -> Call:
 
 
 def _run(decoder: Any, call: Call, state: State, arguments: dict[str, Any], stock: Any, compact: Any) -> Any:
-    plan, config, structure = call.plan, decoder.config, call.structure
     made = mask if isinstance(mask := arguments.get("attention_mask"), Deferred) else None
     arguments = arguments if made is None else arguments | {"attention_mask": made.padding}
-    not_causal = structure.causality or attention.of_direction(config, arguments)
-    two_way = not_causal is not None and direction.is_two_way(decoder, structure, arguments)
-    call.not_causal = None if two_way else not_causal
-    call.unfused = query_scale.of_call(config, arguments, call.inputs)
-    fallback = layer.of_machine(decoder, structure, arguments) or attention.of_implementation(config)
-    fallback = fallback or structure.attention
-    fallback = fallback or attention.of_masked_rows(decoder, arguments, call.inputs, state.labels_hidden)
-    spares_cache = not (fallback or call.not_causal) and padding.spares_cache(decoder, call, arguments, two_way)
-    fallback = fallback or flash.of_call(decoder, arguments, call.inputs)
-    unusual = fallback or call.not_causal or (None if decoder._liger_any_shape else expected("the family keeps it"))
-    unusual = unusual or (None if spares_cache else padding.of_shapes(decoder, arguments))
-    if unusual is None:
-        return cacheless.run(decoder, compact, call, state, arguments, spares_cache and made is None, made, two_way)
+    call.unfused = query_scale.of_call(decoder.config, arguments, call.inputs)
+    way, structure = route.of_call(decoder, call, arguments, state.labels_hidden), call.structure
+    if way.not_the_hosts is None:
+        return cacheless.run(decoder, compact, call, state, arguments, way, made)
 
-    plan.decide("padding_free", expected(unusual.why, unusual.remedy))
-    plan.count(tokens_of(arguments), arguments.get("attention_mask"))
+    call.plan.decide("padding_free", expected(*way.not_the_hosts[:2]))
+    call.plan.count(tokens_of(arguments), arguments.get("attention_mask"))
     arguments = arguments if made is None else arguments | {"attention_mask": made.dense()}
-    call.not_causal = not_causal
-    packing.check(decoder, arguments, structure.is_recurrent, our_masks=not (fallback or not_causal))
+    packing.check(decoder, arguments, structure.is_recurrent, our_masks=not (way.stocks or way.not_causal))
     if structure.is_recurrent and (cache_of(arguments) is not None or padding.builds_cache(decoder, arguments)):
         call.graphs = None
-        plan.decide("graphs", recurrence.GRAPHS)
-    if fallback:
-        _refuse(call, fallback)
-        if fallback is layer.STOCK_IS_FASTER:
+        call.plan.decide("graphs", recurrence.GRAPHS)
+    if way.stocks:
+        _refuse(call, way.stocks)
+        if way.stocks is layer.STOCK_IS_FASTER:
             decoder = shallow_copy(decoder, _modules=structure.stock_children)
         return stock(decoder, **arguments)
+
     call.starts_cache, arguments = is_empty(cache_of(arguments)), arguments | {KEYWORD: call}
-    if two_way and (batch := cacheless.starting_a_cache(decoder, arguments)) is not None:
-        call.not_causal = None
+    if way.two_way and (batch := cacheless.starting_a_cache(decoder, arguments)) is not None:
         return compact(decoder, **arguments | {"attention_mask": batch})
-    from_padding = made is not None or not decoder._liger_any_shape
-    if (mask := dense_masks.given(decoder, arguments, not_causal is None, from_padding)) is not None:
+    call.not_causal, from_padding = way.not_causal, made is not None or not decoder._liger_any_shape
+    if (mask := dense_masks.given(decoder, arguments, way.not_causal is None, from_padding)) is not None:
         return stock(decoder, **arguments | {"attention_mask": mask})
-    return (stock if call.not_causal else compact)(decoder, **arguments)
+    return (stock if way.not_causal else compact)(decoder, **arguments)
 
 
 def _refuse(call: Call, fallback: Fallback) -> None:
