@@ -86,7 +86,7 @@ def _abandon(graph: Any, stream: Any, pool: Any) -> None:
             torch._C._cuda_endAllocateToPool(stream.device.index, pool)
     with contextlib.suppress(RuntimeError):
         (other := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="relaxed")
-        torch.zeros(1, device=stream.device)
+        torch.cuda._sleep(0)  # an empty graph would warn, and a tensor may find no memory
         other.capture_end()
 
 

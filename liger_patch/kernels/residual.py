@@ -16,11 +16,12 @@ def residual_add(
     weight: tl.tuple, gain: tl.tensor, count: tl.tensor, width: tl.tensor, scale: tl.tensor, update_eps: tl.tensor,
     eps: tl.tensor, offset: tl.tensor, CAST_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    lines = tl.minimum(tl.arange(0, (BLOCK + 63) // 64) * 64, width - 1)
-    if update_weight is not None:
-        prefetch(update_weight[0] + lines * update_weight[1])
-    if weight is not None:
-        prefetch(weight[0] + lines * weight[1])
+    if tl.program_id(0) == 0:  # thousands of programs that ask for the same lines would queue for them
+        lines = tl.minimum(tl.arange(0, (BLOCK + 63) // 64) * 64, width - 1)
+        if update_weight is not None:
+            prefetch(update_weight[0] + lines * update_weight[1])
+        if weight is not None:
+            prefetch(weight[0] + lines * weight[1])
     wait_for_previous_kernel()
     let_next_kernel_start()
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)

@@ -164,13 +164,13 @@ class DeltaTile(NamedTuple):
     keys: int  # of one step in the last kernel of the backward pass
     key_stages: int
     warps: int = 4  # of the kernels that take one chunk
-    scan_warps: int = 4
+    scan_back_warps: int = 4
 
 
 # Only Hopper has warp-group products. The others were never timed, only sized to fit.
 DELTA_TILES = {
     "hopper": DeltaTile(64, 64, 3, 32, 2),
-    "hopper, one sequence": DeltaTile(64, 32, 3, 32, 2),  # whose heads alone would leave half the processors idle
+    "hopper, one sequence": DeltaTile(64, 32, 4, 32, 2, 4, 8),  # whose heads alone leave half the processors idle
     "small": DeltaTile(32, 32, 2, 16, 1),
     "fp32": DeltaTile(16, 16, 1, 16, 1),
     "interpreter": DeltaTile(32, 128, 1, 128, 1),
@@ -181,6 +181,7 @@ def delta_tile(dtype: torch.dtype, keys: int, values: int, device: torch.device,
     gpu = hardware.of(device)
     # Heads that no model has stay off the warp-group products, where Triton has miscompiled unusual operands.
     table = "hopper" if (gpu.vendor, gpu.arch, keys, values) == ("nvidia", 90, 128, 128) else "small"
-    table += ", one sequence" * (one_sequence and table == "hopper")
+    if table == "hopper" and one_sequence:
+        table = "hopper, one sequence"
     tile = DELTA_TILES["interpreter" if gpu.vendor == "cpu" else "fp32" if dtype == torch.float32 else table]
     return tile._replace(values=min(tile.values, padded_head(values)), keys=min(tile.keys, padded_head(keys)))

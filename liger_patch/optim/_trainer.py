@@ -13,15 +13,19 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Any)
 
 def use_in(trainer: AnyTrainer) -> AnyTrainer:
     """Make `trainer` step with our AdamW, set up and clipped as its arguments say. Call it before `train()`."""
-    args = trainer.args
-    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+    is_chosen = trainer.optimizer_cls_and_kwargs is not None or isinstance(trainer._clip_grad_norm, _FoldedClipping)
+    if trainer.optimizer is not None or is_chosen:
         raise ValueError("use_in: this trainer already has an optimizer")
     if trainer.is_deepspeed_enabled:
         raise ValueError("use_in: DeepSpeed steps and clips by itself; choose the optimizer in its configuration")
-    settings = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    trainer.optimizer_cls_and_kwargs = AdamW, settings
+    trainer.get_optimizer_cls_and_kwargs = _class_and_settings
     trainer._clip_grad_norm = _FoldedClipping(trainer)
     return trainer
+
+
+def _class_and_settings(args: Any, model: Any = None) -> tuple[type, dict[str, Any]]:
+    """Asked at each `train()`, so each trial of a search gets its own learning rate."""
+    return AdamW, {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
 
 
 class _FoldedClipping:

@@ -51,8 +51,11 @@ def seeded(model, inputs):
 
 
 def assert_equal(ours, expected):
+    """Bit for bit, but for the embedding's gradient on a GPU, which torch sums in no fixed order."""
     assert ours.keys() == expected.keys()
-    assert not [name for name, x in expected.items() if not (ours[name] is x or torch.equal(ours[name], x))]
+    for name in [name for name, x in expected.items() if not (ours[name] is x or torch.equal(ours[name], x))]:
+        assert DEVICE == "cuda" and "embed_tokens" in name, name
+        assert (ours[name] - expected[name]).float().norm() < 0.01 * expected[name].float().norm()
 
 
 def state(model):
@@ -301,6 +304,15 @@ def test_the_report_says_when_it_would_help_or_did_nothing(device, fused):
     assert "saved-tensor hooks" in report(model)["activation_memory"].notes[0]
 
 
+def test_the_report_tells_of_training_after_a_reference_pass():
+    model = checkpointed(tiny(), "auto")
+    model(**batch())
+    held = state(model).held
+    with torch.no_grad():
+        model(**batch())
+    assert state(model).held == held and held.whole == 2
+
+
 @pytest.mark.parametrize("value", [True, False, [4], "all", "4", -1, float("nan"), float("inf")], ids=repr)
 def test_bad_values(value):
     with pytest.raises(
@@ -327,6 +339,7 @@ def peak_and_results(model, inputs):
 @pytest.mark.gpu
 def test_offloading_lowers_the_peak(monkeypatch):
     monkeypatch.setattr(offloading, "PAGE_BYTES", 2**22)
+    monkeypatch.setattr(tiled, "TOKENS", 2**15)
     (peak, expected), (model, inputs) = peak_and_results(*large(None)), large("offload")
     for _ in range(3):
         assert_equal(results(model, inputs), expected)

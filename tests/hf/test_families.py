@@ -123,6 +123,8 @@ def test_generation_on_a_static_cache(family, wiring):
 def test_half_precision(family, precision, wiring):
     # Every token takes every expert, since rounding would otherwise change the choice.
     stock = tiny(family, **{"num_experts_per_tok": 2 if family == "llama4" else 4})
+    if family == "gpt_oss":  # autocast leaves its grouped products in fp32, which is no yardstick for bf16
+        stock.config._experts_implementation = "eager"
     stock, inputs = stock if precision == "autocast" else stock.to(BF16), padded()
     inputs["input_ids"].masked_fill_(inputs["input_ids"] == models.IMAGE_TOKEN, 4)
     found = []

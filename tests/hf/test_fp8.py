@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from convergence import fp8 as convergence
 from convergence import models
 from liger_patch import patch, registry, report, unpatch
+from liger_patch.hf.modules import trl
 from liger_patch.hf.read import fp8 as read_fp8
 from liger_patch.testing import targets
 from tests.hf.models import assert_same, batch, padded, results, tiny, with_lora
@@ -165,6 +167,21 @@ def test_the_report_says_what_is_not_in_fp8(backend):
     assert report(model)["fp8"].modules == 0
     with pytest.raises(RuntimeError, match="fp8 is left alone: it needs the fused layer"):
         patch(tiny(), fp8=True, rope=False, strict=True)
+
+
+def test_a_reference_pass_is_rounded_as_the_policy_is_under_dora():
+    model = patch(with_lora(tiny(), use_dora=True, target_modules=["q_proj"]), fp8=True)
+    logits(model)
+    linears = report(model)["fp8"].modules
+    with model.disable_adapter():
+        logits(model)
+        assert report(model)["fp8"].modules == linears == 8
+
+
+@pytest.mark.parametrize(("policy", "reference"), [(True, True), (True, False), (False, True)])
+def test_a_trainer_is_warned_of_a_reference_that_is_rounded_otherwise(policy, reference, caplog):
+    trl.warn_of_unpatched(SimpleNamespace(model=patch(tiny(), fp8=policy), ref_model=patch(tiny(), fp8=reference)))
+    assert ("patch both with the same fp8" in caplog.text) == (policy != reference)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])

@@ -233,5 +233,5 @@ def test_switched_off(replays):
 
 def test_few_sizes_serve_all_lengths():
     sizes = {tokens: capture.bucket(tokens) for tokens in range(1, 8193)}
-    assert len(set(sizes.values())) == 20
-    assert all(tokens <= size < max(tokens + 128, 1.25 * tokens) for tokens, size in sizes.items())
+    assert len(set(sizes.values())) == 32
+    assert all(tokens <= size < max(tokens + 128, 1.125 * tokens) for tokens, size in sizes.items())

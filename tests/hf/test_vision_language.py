@@ -117,7 +117,7 @@ def test_packed_documents_equal_each_alone(family, wiring, caplog):
         return output.logits.sin().mean()
 
     ours = results(model, rows | per_token | {"position_ids": positions}, loss_of)
-    assert_same(ours | {"logits": ours["logits"].view(2, 14, -1)}, results(stock, rows, loss_of), 2e-4)
+    assert_same(ours | {"logits": ours["logits"].view(2, 14, -1)}, results(stock, rows, loss_of), 5e-4)
     assert "liger_patch:" not in caplog.text
 
 

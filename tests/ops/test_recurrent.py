@@ -84,9 +84,9 @@ def test_a_key_that_comes_again_has_its_value_replaced(launched):
 @pytest.mark.parametrize("documents", DOCUMENTS)
 @pytest.mark.parametrize(("table", "dtype"), [("hopper", BF16), *exhaustive(("fp32", FP32), ("hopper", FP16))])
 def test_each_tile_at_a_models_head_size(table, dtype, documents, tiles, launched):
-    tiles(table)
+    tiles("hopper, one sequence" if (table, documents) == ("hopper", "one") else table)
     assert_rule_matches(operands(150, dtype), DOCUMENTS[documents] and ids_of(DOCUMENTS[documents]))
-    assert launched == DELTA_KERNELS
+    assert launched == [*DELTA_KERNELS, "attention_sum_groups"]
 
 
 @pytest.mark.parametrize("decay", [0, 0.003, 30, 1e4], ids=["none", "weak", "strong", "total"])
@@ -138,10 +138,11 @@ def test_layouts(layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("with_ids", [True, False])  # one sequence without them has a tile of its own
 @pytest.mark.parametrize(("length", "heads", "decay"), [(65_536, (1, 2), 0), (4096, (16, 32), 0.02)])
-def test_long_rows_and_all_of_a_models_heads(length, heads, decay):
+def test_long_rows_and_all_of_a_models_heads(length, heads, decay, with_ids):
     ids = ids_of((length,) if decay == 0 else (1400, 212, 388, 597, 640, 305, 171, 383))
-    assert_rule_matches(operands(length, BF16, heads=heads, decay=decay), ids)
+    assert_rule_matches(operands(length, BF16, heads=heads, decay=decay), ids if with_ids else None)
 
 
 @each_dtype

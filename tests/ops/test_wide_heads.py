@@ -14,7 +14,7 @@ from tests.ops.test_attention import check, documents, inputs
 from tests.support import BF16, FP16, FP32, ON_GPU, tensor
 from tests.test_other_gpus import compiling, each_target
 
-SPILLS = {"attention_dq": 384, "attention_dkv": 384}  # bytes a thread, with Triton 3.9
+SPILLS = {"attention_forward": 64, "attention_dq": 384, "attention_dkv": 384}  # bytes a thread, with Triton 3.9
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(512, BF16), (320, FP16)])

@@ -50,3 +50,14 @@ def test_a_subclass_keeps_its_own_clipping(tmp_path, launched):
     assert norms(trainer) == [7] and launched == ["adamw_update"]
     with pytest.raises(ValueError, match="already has an optimizer"):
         optim.use_in(trainer)
+
+
+def test_each_run_takes_the_arguments_as_they_are_then(tmp_path):
+    """As each trial of `hyperparameter_search` does."""
+    plain = trainer_for(small(), tmp_path, max_steps=1)
+    trainer = optim.use_in(Trainer(args=plain.args, model_init=lambda: small(), train_dataset=plain.train_dataset))
+    for rate in (1e-2, 1e-5):
+        trainer.args.learning_rate = rate
+        trainer.train()
+        assert type(trainer.optimizer.optimizer) is optim.AdamW
+        assert trainer.optimizer.param_groups[0]["initial_lr"] == rate

@@ -75,7 +75,9 @@ def members(
                 call.graphs.end()
         finally:
             done, call.graphs = call.graphs, None
-            state.held, call.memory = call.memory.held() if call.memory else None, None
+            if torch.is_grad_enabled():  # a reference pass says nothing about training
+                state.held = call.memory.held() if call.memory else None
+            call.memory = None
             if done is not None:
                 done.ticket = done.span = None  # a traceback may keep it
         if fallback or done is not None:

@@ -51,3 +51,10 @@ def warn_of_unpatched(trainer: Any) -> None:
         with contextlib.suppress(ValueError):  # not of a family that we have
             if not all(record_of(each) for each, _ in find_models(other)):
                 warn_once(f"the trainer's {name} is not patched, and runs at stock's speed; call patch(trainer.{name})")
+            if name == "ref_model" and _in_fp8(other) != _in_fp8(trainer.model):
+                warn_once("only one of the trainer's model and ref_model runs in FP8, so its rounding counts as a "
+                          "change of the policy; patch both with the same fp8")  # fmt: skip
+
+
+def _in_fp8(model: Any) -> bool:
+    return any(record.options.fp8 for each, _ in find_models(model) if (record := record_of(each)))

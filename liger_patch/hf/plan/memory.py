@@ -66,7 +66,7 @@ def _recomputes(layer: Any) -> bool:
 
 
 def _loss_bytes(config: Any, call: Call, tokens: int) -> int:
-    """Unless the call is known to take the fused loss, its caller may form all the logits."""
-    is_fused = call.plan.decisions.get("head") == {None: None}
+    """Unless the call is known to take our loss, TRL's head or a classifier, its caller may form all the logits."""
+    is_fused = call.ignores_padding or call.plan.decisions.get("head") == {None: None}
     logits = min(tokens, CHUNK_TOKENS) if is_fused else tokens
     return config.vocab_size * (logits * LOGIT_BYTES + config.hidden_size * HEAD_BYTES)

@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from liger_patch import hardware, kernels
 from liger_patch.engine.linear import Dense, FourBit, FP8Group, Group
 from liger_patch.engine.linear.fp8 import MULTIPLE
+from liger_patch.engine.memory.saving import with_room
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.read.module import Reader
 
 # By the dictionaries that hold the weights. A model is read again when its adapters are switched, and all its
 # readings share one copy, which goes with the last of them.
 _copies: weakref.WeakValueDictionary[tuple[int, ...], "FrozenCopy"] = weakref.WeakValueDictionary()
+_BESIDE_DORA = "they read the same input as a DoRA adapter"
 
 
-def group(reader: Reader, plain: Group, owner: nn.Module) -> Group:
+def group(reader: Reader, plain: Group, owner: nn.Module, children: Sequence[str]) -> Group:
     """`plain` in FP8, or as it is with the reason noted."""
-    reasons = (_refusal(reader, base) for base in plain.bases)
+    reasons = [_refusal(reader, base) for base in plain.bases]
+    # Also while it is switched off, or a reference pass would be rounded and the policy not.
+    reasons += [_BESIDE_DORA for child in children if any(getattr(owner._modules[child], "use_dora", {}).values())]
     if reason := next(filter(None, reasons), None):
         reader.not_in_fp8 += [reason] * len(plain.linears)
         return plain
@@ -66,7 +70,7 @@ class FrozenCopy:
         if (layout, versions) != (self.layout, self.versions):
             with torch.inference_mode(False), torch.no_grad():
                 if layout != self.layout:
-                    self.buffers = _allocate(weights)
+                    self.buffers = with_room(_allocate, weights)
                 self.buffers[2].fill_(torch.nan)
             self.layout, self.versions = layout, versions
         return self.buffers

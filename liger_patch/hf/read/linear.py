@@ -13,7 +13,7 @@ from liger_patch.hf.read.module import Reader, full_name, require_plain, saved_c
 
 def group(reader: Reader, name: str, owner: nn.Module, *children: str) -> Group:
     plain = plain_group(reader, name, owner, *children)
-    return fp8.group(reader, plain, owner) if reader.fp8 else plain
+    return fp8.group(reader, plain, owner, children) if reader.fp8 else plain
 
 
 def plain_group(reader: Reader, name: str, owner: nn.Module, *children: str) -> Group:

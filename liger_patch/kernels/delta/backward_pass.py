@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_patch.kernels.attention.backward_pass import attention_sum_groups
 from liger_patch.kernels.attention.common import product
 from liger_patch.kernels.column_sums import sum_rows
 from liger_patch.kernels.delta.common import (
@@ -30,7 +31,8 @@ from liger_patch.kernels.delta.common import (
     vector,
 )
 from liger_patch.kernels.documents import UNSPECIALISED, start_of
-from liger_patch.kernels.launcher import launch, opaque, strided
+from liger_patch.kernels.launcher import cdiv, launch, opaque, strided
+from liger_patch.kernels.tiles import padded_head
 
 
 @triton.jit(**UNSPECIALISED)
@@ -151,19 +153,17 @@ def backward_into(
     derrors, dstates = by_head(torch.empty_like(updates)), torch.empty_like(states)
     programs, splits, options = given.scan()
     launch(delta_scan_backward, programs, device, derrors, dstates, dinitial, upstream, dfinal, pairs, factors, q, k,
-           splits, *common, **options)
+           splits, *common, **options, num_warps=tile.scan_back_warps)
     partial = factors.new_empty(given.chunks, 2 * heads) if trains else None
     _, key_heads, keys = given.k.shape
     dq, dk = gradients[:2] if heads == key_heads else (dout.new_empty(tokens, heads, keys) for _ in range(2))
     launch(delta_gradients, len(pairs), device, *map(by_head, (dq, dk, gradients[2])), *map(strided, gradients[3:]),
            partial, upstream, derrors, dstates, by_head(updates), states, pairs, factors, q, k, v, *given.gates,
            *common, KEYS=tile.keys, STAGES=tile.key_stages, num_warps=tile.warps)
-    for whole, parts in zip(gradients[:2], (dq, dk), strict=True) if heads > key_heads else ():
-        grouped = parts.view(tokens, key_heads, -1, keys)
-        if heads == 2 * key_heads:  # torch's reduction runs at under half the memory's speed
-            torch.add(grouped[:, :, 0], grouped[:, :, 1], out=whole)
-        else:
-            torch.sum(grouped, 2, out=whole)
+    if heads > key_heads:
+        one_row = [(x, 0, x.stride(1), x.stride(0), x.stride(2)) for x in (*gradients[:2], dq, dk)]
+        launch(attention_sum_groups, key_heads * cdiv(tokens, 32), device, *one_row, tokens, key_heads,
+               heads // key_heads, keys, padded_head(keys), 32, num_warps=4)
     return None if partial is None else sum_rows(partial, torch.float32)
 
 

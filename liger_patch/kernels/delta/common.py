@@ -79,7 +79,7 @@ class Operands(NamedTuple):
         """The programs of a walk from chunk to chunk, how many share a row, and the options."""
         tile, (_, heads, values) = self.tile, self.v.shape
         splits = 1 if self.starts is None else min(cdiv(self.length, tile.chunk), cdiv(MOST_SPLITS, self.rows))
-        options = {"VALUES": tile.values, "STAGES": tile.stages, "num_warps": tile.scan_warps}
+        options = {"VALUES": tile.values, "STAGES": tile.stages}
         return self.rows * splits * heads * (padded_head(values) // tile.values), splits, options
 
 
