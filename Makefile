@@ -31,7 +31,7 @@ checkstyle:
 	$(STYLE) -c "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
 
 BENCHMARK := $(call python,$(BASE) liger_kernel adasplash entmax peft trl bitsandbytes,benchmark)
-MODEL_BENCHMARKS := jobs training families lengths longest trainer generation first_call
+MODEL_BENCHMARKS := jobs first_loss training families largest options lengths longest long_step trainer generation first_call
 benchmark:
 	status=0; for part in $(foreach kind,$(MODEL_BENCHMARKS),"models $(kind)") kernels optimizer; do \
 		$(BENCHMARK) -m benchmarks.$$part $(ARGS) || status=1; \

@@ -9,6 +9,7 @@ from liger_patch.hf.plan.placement import of_family
 NAMES = {
     "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
     "varlen": "varlen_attn", "static": "static cache, compiled", "plain": "`fast_generate=False`",
+    "unsloth": "Unsloth",
 }  # fmt: skip
 HEADLINES = ("llama1b-dense", "qwen3-dense", "gemma3-dense", "llama1b-padded", "qwen3-small-lora", "llama8b-lora")
 PASSES = ("forward", "backward", "both")
@@ -23,11 +24,13 @@ def arms_of(results: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
 
 
-def arms_table(first: str, results: Results, cell: Callable[[Any], str], **more: Callable[[Any], str]) -> str:
+def arms_table(
+    first: str, results: Results, cell: Callable[[Any], str], absent: str = "not run", **more: Callable[[Any], str]
+) -> str:
     """A column for each arm, then one for each of `more`, which are given a workload's arms."""
 
     def text(result: dict[str, Any] | None) -> str:
-        return "does not fit" if result is None else "failed" if "error" in result else cell(result)
+        return absent if result is None else "failed" if "error" in result else cell(result)
 
     arms = arms_of(results)
     rows = ([name, *(text(x.get(arm)) for arm in arms), *(f(x) for f in more.values())] for name, x in results.items())
@@ -45,7 +48,7 @@ def lead_over(*peers: str) -> Callable[[Any], str]:
 def steps_table(results: Results, first: str = "Workload") -> str:
     leads = {"over_Liger": lead_over("liger")}
     leads |= {"over_torch.compile": lead_over("compiled", "expert")} if "expert" in arms_of(results) else {}
-    return arms_table(first, results, lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})", **leads)
+    return arms_table(first, results, lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})", "does not fit", **leads)
 
 
 def jobs_table(results: Results) -> str:
@@ -53,6 +56,7 @@ def jobs_table(results: Results) -> str:
         "Job",
         results,
         lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})",
+        over_the_fastest=lead_over("stock", "liger", "unsloth"),
         slowest_step=lambda x: f"{x['ours']['slowest_ms']:,}",
         GPU_busy=lambda x: f"{x['ours']['busy_share']:.0%}",
         first_step=lambda x: f"{x['ours']['first_step_s']:.0f} s",
@@ -104,7 +108,7 @@ def families_table() -> str:
     return f"{table(header, map(row, FAMILIES.values()))}\n\n{key}"
 
 
-def kernels_table(results: dict[str, Any], bound: str) -> str:
+def kernels_table(results: dict[str, Any], bound: str | None = None) -> str:
     def joined(figures: dict[str, Any], text: Any, passes: tuple[str, ...] = PASSES) -> str:
         return " / ".join(text(figures[which]) for which in passes if which in figures) or "failed"
 
@@ -116,9 +120,10 @@ def kernels_table(results: dict[str, Any], bound: str) -> str:
         ours, peers = case["arms"]["ours"], {arm: each for arm, each in case["arms"].items() if arm != "ours"}
         others = "; ".join(f"{NAMES.get(arm, arm)} {joined(each, median)}" for arm, each in peers.items())
         share = joined(ours, lambda timing: f"{timing['share_of_limit']:.0%}")
-        if case["bound"] == bound:
+        if bound in (None, case["bound"]):
             rows.append([name, joined(ours, median), share, f"{ours.get('peak_mib', 0):,.0f}", others])
-    return table(["Case", "liger_patch, us", f"Share of {bound} speed", "Peak MiB", "Peers, us"], rows)
+    limit = f"{bound} speed" if bound else "its limit"
+    return table(["Case", "liger_patch, us", f"Share of {limit}", "Peak MiB", "Peers, us"], rows)
 
 
 def tables(records: dict[str, Any]) -> dict[str, str]:
@@ -130,9 +135,12 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
     return {
         "headline": steps_table({name: results["training"][name] for name in HEADLINES}),
         "jobs": jobs_table(results["jobs"]),
+        "jobs-h200": jobs_table(results["jobs_h200"]),
+        "optimizer": arms_table(
+            "Parameters", results["optimizer"], lambda x: f"{x['device_ms']:.2f} ({x['share_of_bandwidth']:.0%})"
+        ),
         "without-kernels": without_kernels_table(results["without_kernels_cpu"] | results["without_kernels_gpu"]),
         "training": steps_table(results["training"]),
-        "other-families": steps_table(results["families"]),
         "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),
         "longest": arms_table(
             "Workload", results["longest"], lambda x: f"{x['length']:,} ({x['peak_gib']:.1f} GiB, {x['seconds']:.0f} s)"
@@ -142,6 +150,7 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
         "first-call": table(["Workload", "Empty cache, s", "Warm cache, s"], firsts),
         "copy-bound": kernels_table(results["kernels"], "copy"),
         "matmul-bound": kernels_table(results["kernels"], "matmul"),
+        "ops-h200": kernels_table(results["kernels_h200"]),
         "objections": "\n".join(problems) or "None.",
         "setting": ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items()) + ".",
         "families": families_table(),

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from liger_patch.engine import capture
+from liger_patch.engine.blocks import Delta
 from liger_patch.engine.call import LayerCall, fingerprint, run_layer
 from liger_patch.engine.memory.keeping import Budget, Pooled
 from liger_patch.engine.prefixes import Copies
@@ -27,6 +28,7 @@ from liger_patch.ops.internal import first_order_only
 # Tokens times one layer's weights. Above this an H100 takes longer over a layer than Python takes to launch it.
 MOST_WORK = 1e11
 RECOMPUTED_ADAPTERS = 4  # times as much for a checkpointed layer with adapters, which has that many more launches
+RECOMPUTED_DELTA_ADAPTERS = 6  # for such a layer of a hybrid, which has more still
 USUAL_EXPERTS = 8  # of a stack of them, that one token takes
 MOST_POOLS = 3  # for passes that share one backward pass, such as an anchor's, a positive's and a negative's
 MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
@@ -226,7 +228,9 @@ def _are_worth_capturing(templates: list[_Template]) -> bool:
 
 def _launches(call: LayerCall) -> int:
     """Roughly, in those of a plain layer."""
-    return RECOMPUTED_ADAPTERS if call.recompute and call.layer.adapters else 1
+    if not (call.recompute and call.layer.adapters):
+        return 1
+    return RECOMPUTED_DELTA_ADAPTERS if isinstance(call.layer.steps[0].block, Delta) else RECOMPUTED_ADAPTERS
 
 
 class _Captured:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import inspect
 import pathlib
 import sys
@@ -142,6 +143,7 @@ def test_a_real_lack_of_memory(replays):
         failures = 0
         for spare in range(4 << 20, 1 << 30, 12 << 20):
             model = patch(copy.deepcopy(stock))
+            gc.collect()  # or the last model's pools count as reserved, and then make room
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
             try:

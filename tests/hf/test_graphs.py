@@ -13,6 +13,7 @@ import torch
 from liger_patch import patch, unpatch
 from liger_patch.engine import capture, graphs
 from liger_patch.hf.plan.state import state_of
+from tests.hf import test_hybrids
 from tests.hf.models import assert_as_stock, assert_same, batch, each_family, gradients, padded, tiny, with_lora
 
 
@@ -74,6 +75,16 @@ def test_checkpointed_adapters_get_graphs_for_larger_batches(checkpointing, repl
         stock.gradient_checkpointing_enable()
     assert_as_stock(stock, batch(), warmed(stock))
     assert replays == ["forward", "backward"] * checkpointing
+
+
+@pytest.mark.parametrize(("model", "replayed"), [(tiny, False), (test_hybrids.tiny, True)], ids=["dense", "hybrid"])
+def test_a_hybrid_gets_them_for_larger_ones_still(model, replayed, replays, monkeypatch):
+    stock = with_lora(model())
+    weights = sum(each.numel() for each in stock.get_decoder().layers[0].parameters())
+    monkeypatch.setattr(graphs, "MOST_WORK", batch()["input_ids"].numel() * weights / 5)
+    stock.gradient_checkpointing_enable()
+    warmed(stock)(**batch()).loss.backward()
+    assert bool(replays) == replayed
 
 
 def test_a_retained_graph_keeps_its_activations(replays):
