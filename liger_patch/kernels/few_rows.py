@@ -94,8 +94,9 @@ def few_rows_linear(
         if HAS_UP:
             prefetch(w1 + lines)
     # The kernel before an adapted one makes `hidden`, and lets this one start only once `x` is there. So the two run
-    # side by side, and `x` is read past the L1 cache, which only a wait refreshes.
-    if hidden is None:
+    # side by side, and `x` is read past the L1 cache, which only a wait refreshes. Copies of under 16 bytes
+    # cannot go past it.
+    if hidden is None or INNER % 8 != 0:
         wait_for_previous_kernel()
     let_next_kernel_start()
 

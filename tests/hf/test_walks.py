@@ -40,3 +40,13 @@ def test_a_child_that_is_replaced_during_the_walk_is_the_one_that_is_visited():
 
     ours, theirs = (list(names(each)) for each in twins())
     assert ours == theirs and any(name.endswith("o_proj.0") for name in ours)
+
+
+def test_a_walk_that_is_set_on_one_module_is_asked_each_time():
+    def names(model):
+        shared = model.get_decoder().layers[0].mlp = model.get_decoder().layers[1].mlp
+        shared.named_modules = lambda memo, prefix, remove_duplicate: memo.add(shared) or [(f"{prefix}!", shared)]
+        return [name for name, _ in model.named_modules()]
+
+    ours, theirs = map(names, twins())
+    assert ours == theirs and sum(name.endswith("mlp!") for name in ours) == 2

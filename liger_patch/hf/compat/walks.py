@@ -25,11 +25,13 @@ def named_modules(
     while stack:
         start, children = stack[-1]
         for name, module in children:
-            if module is None or module in memo:
+            if module is None:
                 continue
             name = start + name
-            if type(module).named_modules is not _RECURSIVE and module is not self:
+            if module is not self and (type(module).named_modules is not _RECURSIVE or "named_modules" in vars(module)):
                 yield from module.named_modules(memo, name, remove_duplicate)
+                continue
+            if module in memo:
                 continue
             if remove_duplicate:
                 memo.add(module)
