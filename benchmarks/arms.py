@@ -36,10 +36,9 @@ def build(workload: dict[str, Any], arm: str) -> Any:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
     if workload.get("bits") == 4:
         quantise(model)
-    if arm in ("ours", "plain"):
-        liger_patch.patch(model, strict=True, fast_generate=arm == "ours", **workload.get("options", {}))
-    if arm == "fp8":
-        liger_patch.patch(model, strict=True, fp8=True, **workload.get("options", {}))
+    if arm in ("ours", "plain", "fp8"):
+        options = workload.get("options", {})
+        liger_patch.patch(model, strict=True, fast_generate=arm != "plain", fp8=arm == "fp8", **options)
     if arm == "torchao":  # one scale a tensor, which is its fastest
         importlib.import_module("torchao.float8").convert_to_float8_training(model.get_decoder())
     if workload.get("checkpointing"):

@@ -45,17 +45,21 @@ def lead_over(*peers: str) -> Callable[[Any], str]:
     return lead
 
 
+def time_and_memory(result: dict[str, Any]) -> str:
+    return f"{result['ms'][1]:,.0f} ({result['peak_gib']:.1f})"
+
+
 def steps_table(results: Results, first: str = "Workload") -> str:
     leads = {"over_Liger": lead_over("liger")}
     leads |= {"over_torch.compile": lead_over("compiled", "expert")} if "expert" in arms_of(results) else {}
-    return arms_table(first, results, lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})", "does not fit", **leads)
+    return arms_table(first, results, time_and_memory, "does not fit", **leads)
 
 
 def jobs_table(results: Results) -> str:
     return arms_table(
         "Job",
         results,
-        lambda x: f"{x['ms'][1]:,.0f} ({x['peak_gib']:.1f})",
+        time_and_memory,
         over_the_fastest=lead_over("stock", "liger", "unsloth"),
         slowest_step=lambda x: f"{x['ours']['slowest_ms']:,}",
         GPU_busy=lambda x: f"{x['ours']['busy_share']:.0%}",

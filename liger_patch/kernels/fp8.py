@@ -15,8 +15,8 @@ from torch import Tensor
 from liger_patch import hardware
 from liger_patch.kernels.launcher import cdiv, launch, power_of_two, strided
 from liger_patch.kernels.rows import at, element_tile
+from liger_patch.reference.fp8 import MULTIPLE
 
-MULTIPLE = 16  # of every size in a product. Rows of zeros fill the tokens up to it.
 SAMPLE = tl.constexpr(16)  # numbers of each row of a frozen weight, by which a change to it is noticed
 LARGEST = tl.constexpr(448.0)
 LEAST_SCALE = tl.constexpr(2.0**-63)  # that of a row of zeros. The product of two is still a normal number.

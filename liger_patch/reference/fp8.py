@@ -7,6 +7,7 @@ from torch import Tensor
 
 Factor = tuple[Tensor, Tensor]  # its values, and a scale for each row or one for all
 E4M3 = torch.float8_e4m3fn
+MULTIPLE = 16  # of every size in a product. Rows of zeros fill the tokens up to it.
 LARGEST = 448.0
 LEAST_SCALE = 2.0**-63
 

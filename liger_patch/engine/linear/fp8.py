@@ -20,9 +20,7 @@ from liger_patch.engine.linear.dense import Dense
 from liger_patch.engine.linear.group import Group
 from liger_patch.engine.linear.lora import LoRA
 from liger_patch.engine.run import Run, Unsupported, columns
-from liger_patch.reference.fp8 import Factor, RoundedLinear
-
-MULTIPLE = 16  # of a linear's two widths
+from liger_patch.reference.fp8 import MULTIPLE, Factor, RoundedLinear
 
 
 class Cast(NamedTuple):

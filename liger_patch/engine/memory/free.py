@@ -23,15 +23,20 @@ def on_device(device: torch.device) -> tuple[int, int]:
     allowed = total
     if torch.cuda.get_allocator_backend() == "native":
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        split += _idle_in_pools(device.index, reserved)
+        split += _remembered_idle(device.index, reserved)
     return min(free, allowed - reserved) + reserved - active - split, allowed
 
 
+def idle_in_pools(index: int | None = None) -> int:
+    """What CUDA graphs hold, on one GPU or on all. torch counts no activation of a graph once it is captured."""
+    segments = (each for each in torch.cuda.memory_snapshot() if index is None or each["device"] == index)
+    return sum(each["total_size"] - each["allocated_size"] for each in segments if any(each["segment_pool_id"]))
+
+
 @functools.lru_cache(maxsize=16)
-def _idle_in_pools(index: int, reserved: int) -> int:
-    """What CUDA graphs hold, though it looks free. A snapshot is slow, so it serves until `reserved` changes."""
-    pools = [each for each in torch.cuda.memory_snapshot() if each["device"] == index and any(each["segment_pool_id"])]
-    return sum(each["total_size"] - each["allocated_size"] for each in pools)
+def _remembered_idle(index: int, reserved: int) -> int:
+    """A snapshot is slow, so it serves until `reserved` changes."""
+    return idle_in_pools(index)
 
 
 def on_host() -> int | None:

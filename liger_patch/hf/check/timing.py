@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from liger_patch.engine.memory.free import idle_in_pools
 from liger_patch.hf import patch, unpatch
 from liger_patch.hf.check.errors import is_out_of_memory
 from liger_patch.hf.check.workload import Workload
@@ -46,7 +47,7 @@ def _cost(work: Workload) -> dict[str, float] | None:
     """None if the step does not fit, which is a result too."""
     gc.collect()
     torch.cuda.empty_cache()
-    earlier = _idle_in_graph_pools()
+    earlier = idle_in_pools()
     try:
         for _ in range(WARM_UP):
             _seconds(work)
@@ -57,7 +58,7 @@ def _cost(work: Workload) -> dict[str, float] | None:
             raise
         work.model.zero_grad()
         return None
-    peak = torch.cuda.max_memory_allocated() + max(_idle_in_graph_pools() - earlier, 0)
+    peak = torch.cuda.max_memory_allocated() + max(idle_in_pools() - earlier, 0)
     return {"ms": 1e3 * seconds, "peak_gib": peak / 2**30}
 
 
@@ -68,9 +69,3 @@ def _seconds(work: Workload) -> float:
     work.model.zero_grad()
     torch.cuda.synchronize()
     return time.perf_counter() - start
-
-
-def _idle_in_graph_pools() -> int:
-    """torch counts no activation of a CUDA graph once it is captured."""
-    pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
-    return sum(each["total_size"] - each["allocated_size"] for each in pools)

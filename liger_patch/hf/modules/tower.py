@@ -14,14 +14,13 @@ from torch.utils._pytree import tree_map_only
 from liger_patch import ops
 from liger_patch.hf.compat.provenance import callees, is_foreign
 from liger_patch.hf.compat.rebinding import rebind
-from liger_patch.hf.modules import rotary
 from liger_patch.hf.plan import tower as decide
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, Plan
 from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.inputs import may_wait_for
 from liger_patch.hf.read.module import is_number
 from liger_patch.hf.towers import ROTARY_FUNCTION, row_of
-from liger_patch.ops.internal import autocast_dtype
+from liger_patch.ops.internal import autocast_dtype, rope_keeping_dtypes
 
 KEYWORD = "liger_tower_call"
 # transformers' functions of the images' sizes alone. They loop over the images, and wait for the device several times.
@@ -131,7 +130,7 @@ _OURS = SimpleNamespace(get_interface=lambda name, eager: _attend)
 
 def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """`[patches,H,D]`, which keep their dtype."""
-    q, k = rotary.KINDS["cast"][1](q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
+    q, k = rope_keeping_dtypes(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
     return q.squeeze(0).transpose(0, 1), k.squeeze(0).transpose(0, 1)
 
 

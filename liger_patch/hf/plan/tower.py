@@ -60,8 +60,8 @@ def place_all(towers: list[Any], row: Tower, wanted: tuple[str, ...], failed: di
 def of_tower(tower: Any) -> Fallback | None:
     """Our keyword must not reach a user's code, which may take none."""
     holders = [module for module in tower.modules() if module._modules and module is not tower]
-    known = all(home_of(stock_class(cls).forward).startswith(_LIBRARIES) for cls in set(map(type, holders)))
-    return None if known and all(map(reaches_class_forward, holders)) else logged("a module in it has been replaced")
+    known = _run_library_code(holders) and all(map(reaches_class_forward, holders))
+    return None if known else logged("a module in it has been replaced")
 
 
 def of_call(config: Any, keywords: dict[str, Any]) -> Fallback | None:
@@ -99,6 +99,10 @@ def has_idle_backward(tower: Any, args: tuple[Any, ...], keywords: dict[str, Any
         values += (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
     if any(isinstance(x, Tensor) and x.requires_grad for x in values) or not all(map(can_go_around, modules)):
         return False
+    return _run_library_code(modules)
+
+
+def _run_library_code(modules: list[Any]) -> bool:
     return all(home_of(stock_class(cls).forward).startswith(_LIBRARIES) for cls in set(map(type, modules)))
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from liger_patch import hardware, kernels
 from liger_patch.engine.linear import Dense, FourBit, FP8Group, Group
-from liger_patch.engine.linear.fp8 import MULTIPLE
 from liger_patch.engine.memory.saving import with_room
 from liger_patch.hf.compat import sharding
 from liger_patch.hf.read.module import Reader
+from liger_patch.reference.fp8 import MULTIPLE
 
 # By the dictionaries that hold the weights. A model is read again when its adapters are switched, and all its
 # readings share one copy, which goes with the last of them.
