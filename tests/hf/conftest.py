@@ -17,6 +17,10 @@ def fused(monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
+    return count_replays(monkeypatch)
+
+
+def count_replays(monkeypatch):
     """ "step" for each replayed token, and "forward" or "backward" for each pass whose first graph was replayed."""
     names, record = [], capture.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
     previous = [None]

@@ -1,4 +1,4 @@
-"""The optimizer's cases for tests/stacks/ranks.py."""
+"""The optimizer's cases for tests/stacks/ranks/dense.py."""
 
 import copy
 

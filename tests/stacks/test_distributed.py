@@ -1,4 +1,4 @@
-"""Several ranks: two on gloo without a GPU, or one on NCCL with one. The cases are in ranks.py."""
+"""Several ranks, each in a process of its own. The cases are in ranks/."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from tests.stacks import example
 from tests.support import ON_GPU
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named as on Linux")
+on_cpus = pytest.mark.skipif(ON_GPU, reason="FSDP needs a GPU for each rank")
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 
 
@@ -26,29 +27,46 @@ def environment(**more):
     return inherited | LOCAL | {"OMP_NUM_THREADS": "1"} | more
 
 
-# One test for all cases, since each process spends longer on its imports than on any of them.
-@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.gpu, id="nccl"), pytest.param(2, id="gloo")])
-def test_ddp_fsdp_and_tensor_parallelism(size, tmp_path, pytestconfig):
-    if ON_GPU and size > 1:
-        pytest.skip("gloo serves the CPU")
-    command, ranks = [sys.executable, "-m", "tests.stacks.ranks", str(tmp_path)], []
-    world = environment(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT=free_port())
-    with (tmp_path / "log").open("w") as log:
-        try:
-            for rank in map(str, range(size)):
-                own = world | {"RANK": rank, "LOCAL_RANK": rank}
-                ranks.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=pytestconfig.rootpath, env=own))
-            codes = [rank.wait(600) for rank in ranks]
-        finally:
-            for rank in ranks:
-                rank.kill()
-    results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("rank*.json"))]
-    faults = "\n".join(f"{case}: {fault}" for each in results for case, fault in each.items() if fault)
-    if faults or any(codes) or len(results) != size:
-        pytest.fail(f"{faults}\nexit codes {codes}\n{(tmp_path / 'log').read_text()[-2000:]}", pytrace=False)
+@pytest.fixture
+def run_ranks(tmp_path, pytestconfig):
+    """Many cases share their processes, since each spends longer on its imports than on any of them."""
+
+    def run(size, backend, *selections):
+        command, ranks = [sys.executable, "-m", "tests.stacks.ranks", str(tmp_path), backend, *selections], []
+        world = environment(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT=free_port())
+        with (tmp_path / "log").open("w") as log:
+            try:
+                for rank in map(str, range(size)):
+                    own = world | {"RANK": rank, "LOCAL_RANK": rank}
+                    ranks.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=pytestconfig.rootpath, env=own))
+                codes = [rank.wait(1200) for rank in ranks]
+            finally:
+                for rank in ranks:
+                    rank.kill()
+        results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("rank*.json"))]
+        faults = "\n".join(f"{case}: {fault}" for each in results for case, fault in each.items() if fault)
+        if faults or any(codes) or len(results) != size:
+            pytest.fail(f"{faults}\nexit codes {codes}\n{(tmp_path / 'log').read_text()[-2000:]}", pytrace=False)
+
+    return run
 
 
-@pytest.mark.gpu  # ranks.py runs its training on CPUs, without paying for three more processes
+@on_cpus
+def test_two_ranks_on_cpus(run_ranks):
+    run_ranks(2, "gloo", "dense", "graphs")
+
+
+@pytest.mark.gpu
+def test_one_rank_on_nccl(run_ranks):
+    run_ranks(1, "nccl", "dense")
+
+
+@pytest.mark.gpu
+def test_ddp_with_cuda_graphs_as_two_ranks_on_one_gpu(run_ranks):
+    run_ranks(2, "gloo", "graphs")
+
+
+@pytest.mark.gpu  # ranks/dense.py runs its training on CPUs, without paying for three more processes
 def test_the_example_through_accelerate_launch(tmp_path, pytestconfig):
     launch = f"--config_file examples/fsdp2.yaml --num_processes 1 --main_process_port {free_port()}"
     command = [sys.executable, "-m", "accelerate.commands.launch", *launch.split(), "examples/distributed.py"]

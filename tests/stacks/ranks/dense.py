@@ -1,22 +1,15 @@
-"""One rank of test_distributed.py. It runs every case, stock and then patched, and writes down each one's fault."""
+"""Dense models, in each way of wrapping and sharding them."""
 
 import contextlib
 import functools
 import io
-import json
-import os
 import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -38,54 +31,8 @@ from tests.stacks.common import (
     weights,
     whole,
 )
-from tests.support import DEVICE, ON_GPU
-
-
-def share(step):
-    """This rank's batch. Each rank and step has its own padding."""
-    start = 2 * (step * dist.get_world_size() + dist.get_rank())
-    inputs = default_collate(rows(start + 2)[start:])
-    return {name: x.to(DEVICE) for name, x in inputs.items()} | {"use_cache": False}
-
-
-def train(model, optimizer, backward=torch.Tensor.backward, steps=2):
-    before = weights(model)
-    for step in range(steps):
-        loss = model.train()(**share(step)).loss
-        backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-    return {"loss": whole(loss).float()} | {name: after - before[name] for name, after in weights(model).items()}
-
-
-def sgd(model):
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5, foreach=False)
-
-
-@contextlib.contextmanager
-def fresh_accelerate(sharding=False):
-    """accelerate turns to FSDP only on GPUs, though its wrapping works as well on CPUs."""
-    initialise = AcceleratorState.__init__
-
-    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-            if self._mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(self._mixed_precision)
-
-    environment = dict(os.environ)
-    with pytest.MonkeyPatch.context() as patcher:
-        if sharding and not ON_GPU:
-            patcher.setattr(AcceleratorState, "__init__", with_fsdp)
-        try:
-            yield
-        finally:
-            AcceleratorState._reset_state(True)
-            GradientState._reset_state()
-            os.environ.clear()
-            os.environ.update(environment)
+from tests.stacks.ranks.common import FOLDER, fresh_accelerate, moved, sgd, share, train, under_ddp, under_fsdp
+from tests.support import ON_GPU
 
 
 def compare(run, build, half=False):
@@ -100,25 +47,12 @@ def compare(run, build, half=False):
 
 
 def ddp(build, **settings):
-    def run(model, half):
-        with fresh_accelerate():
-            accelerator = Accelerator(cpu=not ON_GPU, kwargs_handlers=[DistributedDataParallelKwargs(**settings)])
-            model, optimizer = accelerator.prepare(model, sgd(model))
-            assert isinstance(model, DistributedDataParallel)
-            return train(model, optimizer, accelerator.backward)
-
-    compare(run, build)
+    compare(lambda model, half: under_ddp(model, **settings), build)
 
 
 def fsdp(build, half=False, steps=1, **settings):
     def run(model, half):
-        with fresh_accelerate(sharding=True):
-            wrapping = {"auto_wrap_policy": "transformer_based_wrap", "reshard_after_forward": True}
-            plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **wrapping | settings)
-            accelerator = Accelerator(cpu=not ON_GPU, mixed_precision="bf16" if half else "no", fsdp_plugin=plugin)
-            model, optimizer = accelerator.prepare(model, sgd(model))
-            assert sum(isinstance(module, FSDPModule) for module in model.modules()) > 2
-            return train(model, optimizer, accelerator.backward, steps)
+        return under_fsdp(model, [share(step) for step in range(steps)], half=half, **settings)
 
     found = report(compare(run, build, half))
     assert found["layer"].modules and found["loss"].op == "linear_cross_entropy", found
@@ -134,10 +68,7 @@ def fsdp_in_trainer(build):
             )
             losses = torch.tensor([trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
             assert isinstance(model, FSDPModule)
-            for module in model.modules():  # evaluation leaves some of them gathered
-                if isinstance(module, FSDPModule):
-                    module.reshard()
-            return {"loss": losses} | {name: after - before[name] for name, after in weights(model).items()}
+            return {"loss": losses} | moved(model, before)
 
     compare(run, build)
 
@@ -150,7 +81,7 @@ def fsdp_in_trainer_with_our_adamw():
             before = weights(model)
             prepare(trainer).train()
             assert isinstance(model, FSDPModule)
-            return {name: after - before[name] for name, after in weights(model).items()}
+            return moved(model, before)
 
     with watch() as seen:
         assert_same_run(run(optim.use_in), run(lambda trainer: trainer))
@@ -169,7 +100,7 @@ def fsdp_by_hand(units):
         (second.loss + second.logits[:, :5].square().mean()).backward()
         optimizer.step()
         late = {"loss": whole(first.loss), "logits": whole(first.logits[:, :5])}
-        return late | {name: after - before[name] for name, after in weights(model).items()}
+        return late | moved(model, before)
 
     stock, model = run(small("gemma2", tie_word_embeddings=False)), patch(small("gemma2", tie_word_embeddings=False))
     with watch() as seen:
@@ -268,18 +199,3 @@ if not ON_GPU:  # where there are two ranks; accelerate gives one no DDP
     CASES["loaded with fsdp_size"] = lambda: loaded_distributed(fsdp_size=2).assert_fused()
     CASES["loaded with tp_size"] = tensor_parallel
     CASES["the example"] = the_example
-
-if __name__ == "__main__":
-    FOLDER, rank, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.set_num_threads(1)
-    meeting = {"init_method": f"file://{FOLDER}/store", "timeout": timedelta(seconds=120)}
-    dist.init_process_group("nccl" if ON_GPU else "gloo", rank=rank, world_size=size, **meeting)
-    faults = {}
-    for name in sys.argv[2:] or CASES:
-        try:
-            CASES[name]()
-            faults[name] = None
-        except Exception:
-            faults[name] = traceback.format_exc()
-        (FOLDER / f"rank{rank}.json").write_text(json.dumps(faults))
-    dist.destroy_process_group()
