@@ -66,7 +66,7 @@ def both_passes(function, *arguments, **options):
     outputs = function(*arguments, **options)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     leaves = [t for t in (*arguments, *options.values()) if torch.is_tensor(t) and t.requires_grad]
-    ends = [t for t in outputs if t.is_floating_point()]
+    ends = [t for t in outputs if t.requires_grad]
     return outputs + list(torch.autograd.grad(ends, leaves, [t.detach().cos() for t in ends]) if leaves else ())
 
 

@@ -27,6 +27,8 @@ def rows():
         for op in (ops.softmax, ops.sparsemax, ops.softplus):
             both_passes(op, randn(3, width, dtype=BF16))
         both_passes(ops.cross_entropy, randn(3, width), randint(width, 3), softcap=3.0, label_smoothing=0.1)
+        extras = {"class_weight": randn(width, grad=False), "label_smoothing": 0.1, "return_predicted_tokens": True}
+        both_passes(ops.cross_entropy, randn(3, width), randint(width, 3), **extras)
     both_passes(ops.softmax, randn(7, 33, 5), dim=1)
     both_passes(ops.rms_norm, randn(301, 333), randn(333))
     both_passes(ops.layer_norm, randn(301, 333), randn(333), randn(333))

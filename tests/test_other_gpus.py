@@ -199,6 +199,18 @@ def test_the_widest_rows_fit(target):
 
 
 @each_target
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4}])
+def test_the_losses_fit_with_class_weights_and_predictions(options, target):
+    options = options | {"class_weight": torch.ones(128256), "return_predicted_tokens": True}
+    with compiling(target) as kernels:
+        calls.both_passes(ops.cross_entropy, randn(2, 128256, dtype=BF16), randint(9, 2), **options)
+        head = randn(2, 8, dtype=BF16), randn(128256, 8, dtype=BF16)
+        calls.both_passes(ops.linear_cross_entropy, *head, randint(9, 2), **options)
+    for kernel in kernels if target == "sm_90" else ():
+        assert targets.usage(kernel).spilled_bytes == 0 and targets.usage(kernel).wide_loads, kernel.name
+
+
+@each_target
 def test_the_rotary_variants_compile(target):
     q, k, positions, table = test_serving_rope.inputs(size=80, rotary=20, dtype=BF16)
     cache = torch.zeros(2, 2, 4, 2, 80, dtype=BF16 if target == "sm_80" else test_serving_rope.FP8)

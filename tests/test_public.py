@@ -62,7 +62,8 @@ OPS = {
     ),
     "cross_entropy": (
         "(logits, labels, *, ignore_index=-100, reduction='mean', label_smoothing=0.0, softcap=None, z_loss=0.0, "
-        "num_items_in_batch=None)"
+        "num_items_in_batch=None, class_weight=None, "
+        "return_z_loss=False, return_token_accuracy=False, return_predicted_tokens=False)"
     ),
     "decode_attention": (
         "(q, k, v, *, lengths=None, starts=None, position=None, scale=None, window=None, softcap=None, sinks=None, "
@@ -86,7 +87,8 @@ OPS = {
     "layer_norm": "(x, weight=None, bias=None, eps=1e-05)",
     "linear_cross_entropy": (
         "(hidden, weight, labels, *, bias=None, ignore_index=-100, reduction='mean', label_smoothing=0.0, "
-        "softcap=None, z_loss=0.0, num_items_in_batch=None)"
+        "softcap=None, z_loss=0.0, num_items_in_batch=None, class_weight=None, "
+        "return_z_loss=False, return_token_accuracy=False, return_predicted_tokens=False)"
     ),
     "merge_attention": "(outputs, lse)",
     "mla_rope_fp8": (

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -9,6 +9,14 @@ from liger_patch.ops import _checks as check
 from liger_patch.ops._dispatch import define, first_order_only, present, select
 
 Settings = tuple[int, float, float | None, float]  # ignore_index, label_smoothing, softcap, z_loss
+
+
+class Asked(NamedTuple):
+    """What a call returns beside its loss."""
+
+    z_loss: bool = False
+    token_accuracy: bool = False
+    predicted_tokens: bool = False
 
 
 def cross_entropy(
@@ -21,22 +29,38 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     num_items_in_batch: Tensor | float | None = None,
-) -> Tensor:
+    class_weight: Tensor | None = None,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Any:
     """The fp32 loss of logits `[..., V]` against class indices `[...]`.
 
     `softcap` first turns the logits into `softcap * tanh(logits / softcap)`. `z_loss` adds that multiple of each row's
-    squared log-sum-exp. `num_items_in_batch` replaces the count of labels by which a mean divides.
+    squared log-sum-exp. `class_weight` `[V]` is torch's `weight`, and leaves the z-loss as it is. `num_items_in_batch`
+    replaces the count of labels, or their total weight, by which a mean divides.
+
+    With any `return_` keyword the result is a tuple: the loss, then what was asked for, in the keywords' order and
+    without gradients. The z-loss is its share of the loss. The accuracy is the share of labels that the arg-max hits,
+    or 0 or 1 for each row with `reduction="none"`. An ignored row's predicted token is -1.
     """
     op = "cross_entropy"
     check.rows(op, "logits", logits)
     settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
     check.tensor(op, "labels", labels, logits.shape[:-1], check.INTEGERS)
-    run = select(op, traits_of(settings), logits=logits, labels=labels)
+    class_weight = checked_class_weight(op, class_weight, logits.shape[-1], logits.dtype)
+    asked = Asked(return_z_loss, return_token_accuracy, return_predicted_tokens)
+    traits = traits_of(settings, class_weight, asked)
+    run = select(op, traits, logits=logits, labels=labels, class_weight=class_weight)
     safe, refuse_bad_labels = screened(op, labels, logits.shape[-1], ignore_index)
-    losses = run(logits.reshape(labels.numel(), logits.shape[-1]), safe, *settings)
-    loss = reduced(losses if reduction == "none" else losses.sum(), labels, ignore_index, reduction, num_items_in_batch)
+    if class_weight is not None and reduction == "mean" and num_items_in_batch is None:
+        class_weight = normalised(class_weight, safe, ignore_index)
+    result = run(logits.reshape(labels.numel(), logits.shape[-1]), safe, *settings, *extras(class_weight, asked))
+    losses, *statistics = result if any(asked) else (result,)
+    loss = losses if reduction == "none" else losses.sum()
+    result = finished(loss, statistics, asked, labels, settings, reduction, num_items_in_batch)
     refuse_bad_labels()
-    return loss
+    return result
 
 
 def checked_settings(
@@ -64,8 +88,37 @@ def checked_settings(
     return ignore_index, smoothing, softcap, check.number(op, "z_loss", z_loss, 0)
 
 
-def traits_of(settings: Settings) -> tuple[str, ...]:
-    return present(label_smoothing=settings[1] > 0, softcap=settings[2], z_loss=settings[3] > 0)
+def checked_class_weight(op: str, class_weight: Tensor | None, classes: int, dtype: torch.dtype) -> Tensor | None:
+    """The weights in the dtype of the loss."""
+    if class_weight is None:
+        return None
+    check.tensor(op, "class_weight", class_weight, (classes,))
+    if class_weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{op}: class_weight requires a gradient, which this op lacks; pass class_weight.detach()")
+    return class_weight.to(torch.promote_types(dtype, torch.float32))
+
+
+def normalised(class_weight: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """Weights that average 1 over the labels, so that dividing by their count gives torch's weighted mean."""
+    counted = labels != ignore_index
+    total = class_weight[labels.where(counted, 0)].where(counted, 0).sum()
+    return class_weight * (counted.sum() / total).where(counted.any(), 1)
+
+
+def traits_of(settings: Settings, class_weight: Tensor | None, asked: Asked) -> tuple[str, ...]:
+    _, smoothing, softcap, z_loss = settings
+    return present(
+        label_smoothing=smoothing > 0,
+        softcap=softcap,
+        z_loss=z_loss > 0,
+        class_weight=class_weight,
+        statistics=any(asked),
+    )
+
+
+def extras(class_weight: Tensor | None, asked: Asked) -> tuple[Any, ...]:
+    """An implementation's last two arguments. One that handles neither trait need not take them."""
+    return (class_weight, any(asked)) if class_weight is not None or any(asked) else ()
 
 
 def screened(op: str, labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Callable[[], None]]:
@@ -106,20 +159,57 @@ def reduced(
     return loss / count.clamp(min=1) + torch.where(count == 0, torch.nan, 0.0).to(loss.dtype)
 
 
+def finished(
+    loss: Tensor,
+    statistics: list[Tensor],
+    asked: Asked,
+    labels: Tensor,
+    settings: Settings,
+    reduction: str,
+    num_items_in_batch: Tensor | float | None,
+) -> Any:
+    """What an op returns, from a loss as `reduced` takes it, and the rows' log-sum-exp and arg-max if any is asked."""
+    ignore_index, _, _, z_loss = settings
+    loss = reduced(loss, labels, ignore_index, reduction, num_items_in_batch)
+    if not any(asked):
+        return loss
+    log_total, argmax = (x.view(labels.shape) for x in statistics)
+    results, counted, per_row = [loss], labels != ignore_index, reduction == "none"
+    if asked.z_loss:
+        share = (z_loss * log_total.square()).where(counted, 0)
+        results.append(reduced(share if per_row else share.sum(), labels, ignore_index, reduction, num_items_in_batch))
+    if asked.token_accuracy:
+        hits = ((argmax == labels) & counted).to(loss.dtype)
+        results.append(hits if per_row else hits.sum() / counted.sum().clamp(min=1))
+    if asked.predicted_tokens:
+        results.append(argmax.where(counted, -1))
+    return tuple(results)
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, settings: Settings) -> Tensor:
-        losses, summary = kernels.cross_entropy.forward(logits, labels, *settings)
-        ctx.save_for_backward(summary, logits, labels)
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, settings: Settings, class_weight: Tensor | None, statistics: bool
+    ) -> Any:
+        losses, summary, *argmax = kernels.cross_entropy.forward(logits, labels, *settings, class_weight, statistics)
+        ctx.save_for_backward(summary, logits, labels, class_weight)
         ctx.settings = settings
-        return losses
+        if not statistics:
+            return losses
+        ctx.mark_non_differentiable(log_total := summary.sum(1))
+        return losses, log_total, *argmax
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dloss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("cross_entropy")
-        summary, logits, labels = ctx.saved_tensors
-        return kernels.cross_entropy.backward(dloss, summary, logits, labels, *ctx.settings), None, None
+        summary, logits, labels, class_weight = ctx.saved_tensors
+        settings: Settings = ctx.settings
+        return kernels.cross_entropy.backward(dloss, summary, logits, labels, *settings, class_weight), *[None] * 4
 
 
-TRAITS = ("label_smoothing", "softcap", "z_loss")
-define("cross_entropy", lambda logits, labels, *settings: _CrossEntropy.apply(logits, labels, settings), TRAITS)
+def _on_triton(logits: Tensor, labels: Tensor, *rest: Any) -> Any:
+    return _CrossEntropy.apply(logits, labels, rest[:4], *(rest[4:] or (None, False)))
+
+
+TRAITS = ("label_smoothing", "softcap", "z_loss", "class_weight", "statistics")
+define("cross_entropy", _on_triton, TRAITS)

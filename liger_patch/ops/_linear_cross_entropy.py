@@ -8,8 +8,9 @@ from torch import Tensor
 
 from liger_patch import kernels, reference, registry
 from liger_patch.kernels.launcher import opaque
+from liger_patch.ops import _cross_entropy as ce
 from liger_patch.ops import _head_chunks as head
-from liger_patch.ops._cross_entropy import TRAITS, Settings, checked_settings, reduced, screened, traits_of
+from liger_patch.ops._cross_entropy import TRAITS, Asked, Settings
 from liger_patch.ops._dispatch import define, first_order_only, select
 from liger_patch.reference.loss import cross_entropy_to_gradient
 
@@ -26,16 +27,26 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     num_items_in_batch: Tensor | float | None = None,
-) -> Tensor:
+    class_weight: Tensor | None = None,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Any:
     """`cross_entropy(linear(hidden, weight, bias), labels, ...)` for hidden `[..., H]` and weight `[V, H]`."""
     op = "linear_cross_entropy"
     hidden = head.checked_input(op, hidden, weight, bias, labels)
-    settings = checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
-    run = select(op, traits_of(settings), hidden=hidden, weight=weight, bias=bias, labels=labels)
-    safe, refuse_bad_labels = screened(op, labels, weight.shape[0], ignore_index)
-    loss = run(hidden, weight, bias, safe, reduction != "none", *settings)
+    settings = ce.checked_settings(op, ignore_index, label_smoothing, softcap, z_loss, reduction, num_items_in_batch)
+    class_weight = ce.checked_class_weight(op, class_weight, weight.shape[0], hidden.dtype)
+    asked = Asked(return_z_loss, return_token_accuracy, return_predicted_tokens)
+    traits = ce.traits_of(settings, class_weight, asked)
+    run = select(op, traits, hidden=hidden, weight=weight, bias=bias, labels=labels, class_weight=class_weight)
+    safe, refuse_bad_labels = ce.screened(op, labels, weight.shape[0], ignore_index)
+    if class_weight is not None and reduction == "mean" and num_items_in_batch is None:
+        class_weight = ce.normalised(class_weight, safe, ignore_index)
+    result = run(hidden, weight, bias, safe, reduction != "none", *settings, *ce.extras(class_weight, asked))
     refuse_bad_labels()
-    return reduced(loss, labels, ignore_index, reduction, num_items_in_batch)
+    loss, *statistics = result if any(asked) else (result,)
+    return ce.finished(loss, statistics, asked, labels, settings, reduction, num_items_in_batch)
 
 
 def linear_cross_entropy_of_rows(
@@ -47,17 +58,23 @@ def linear_cross_entropy_of_rows(
     ignore_index: int,
     softcap: float | None,
     num_items_in_batch: Tensor | float | None,
-) -> Tensor:
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Any:
     """The mean loss for a caller that has found the labelled `rows` and checked their labels. It waits for nothing."""
     op = "linear_cross_entropy"
-    settings = checked_settings(op, ignore_index, 0.0, softcap, 0.0, "mean", num_items_in_batch)
+    settings = ce.checked_settings(op, ignore_index, 0.0, softcap, 0.0, "mean", num_items_in_batch)
     hidden = head.checked_input(op, hidden, weight, bias, labels)
-    run = select(op, traits_of(settings), hidden=hidden, weight=weight, bias=bias, labels=labels)
-    name = registry.chosen_name(op, hidden.device, hidden.dtype, traits_of(settings))
+    asked = Asked(False, return_token_accuracy, return_predicted_tokens)
+    traits = ce.traits_of(settings, None, asked)
+    run = select(op, traits, hidden=hidden, weight=weight, bias=bias, labels=labels)
+    name = registry.chosen_name(op, hidden.device, hidden.dtype, traits)
     # Other people's implementations take no `rows`.
     run = functools.partial(_chunked, name, rows=rows) if name in head.CHUNK_BYTES else run
-    loss = run(hidden, weight, bias, labels.long(), True, *settings)
-    return reduced(loss, labels, ignore_index, "mean", len(rows) if num_items_in_batch is None else num_items_in_batch)
+    result = run(hidden, weight, bias, labels.long(), True, *settings, *ce.extras(None, asked))
+    loss, *statistics = result if any(asked) else (result,)
+    count = len(rows) if num_items_in_batch is None else num_items_in_batch
+    return ce.finished(loss, statistics, asked, labels, settings, "mean", count)
 
 
 def _outputs(
@@ -65,13 +82,16 @@ def _outputs(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    class_weight: Tensor | None,
     labelled: Tensor | None,
     scale: Tensor | None,
     wanted: list[bool],
+    statistics: bool,
     *_: Any,
 ) -> list[Tensor]:
-    wide = torch.promote_types(hidden.dtype, torch.float32)
-    return [hidden.new_zeros(labels.shape, dtype=wide), *head.new_gradients(hidden, weight, wanted)]
+    losses = hidden.new_zeros(labels.shape, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    more = (torch.zeros_like(losses), labels.new_zeros(labels.shape)) if statistics else ()
+    return [*head.new_gradients(hidden, weight, wanted), losses, *more]
 
 
 @opaque(_outputs)
@@ -80,9 +100,11 @@ def sweep(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    class_weight: Tensor | None,
     labelled: Tensor | None,
     scale: Tensor | None,
     wanted: list[bool],
+    statistics: bool,
     defer: bool,
     backend: str,
     ignore_index: int,
@@ -90,23 +112,31 @@ def sweep(
     softcap: float | None,
     z_loss: float,
 ) -> list[Tensor]:
-    """Each row's loss, and the `wanted` gradients of `sum(scale * loss)` for hidden, weight and bias, in fp32.
+    """The `wanted` gradients of `sum(scale * loss)` for hidden, weight and bias, in fp32, then the rows' losses.
 
-    With `defer`, which takes `labelled` rows as one chunk, that chunk's gradient and hidden states follow.
+    The rows' `statistics` follow if asked for. With `defer`, which takes `labelled` rows as one chunk, that chunk's
+    gradient and hidden states come first.
     """
-    losses, *gradients = _outputs(hidden, weight, bias, labels, labelled, scale, wanted)
+    outputs = _outputs(hidden, weight, bias, labels, class_weight, labelled, scale, wanted, statistics)
+    gradients, per_row = outputs[:3], outputs[3:]
     labelled = head.labelled_rows(labels, ignore_index) if labelled is None else labelled
     if not (chunks := (labelled,) if defer else head.chunks_of(labelled, hidden, weight, wanted[1], backend)):
-        return [losses, *(x.zero_() for x in gradients)]
-    to_gradient = (
-        kernels.cross_entropy.to_gradient if backend == "triton" else head.in_slices(cross_entropy_to_gradient)
-    )
+        return [*(x.zero_() for x in gradients), *per_row]
+    function = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
+    of_rows = functools.partial(function, class_weight=class_weight, statistics=statistics)
+    to_gradient = of_rows if backend == "triton" else head.in_slices(of_rows)
     weight = weight.to(hidden.dtype)
     for index, (rows, inputs, logits) in enumerate(head.logits_of(chunks, hidden, weight, bias)):
-        row_scale = None if scale is None else scale[rows]
-        losses[rows] = to_gradient(logits, labels[rows], row_scale, smoothing, softcap, z_loss)
+        parts = to_gradient(logits, labels[rows], None if scale is None else scale[rows], smoothing, softcap, z_loss)
+        for whole, part in zip(per_row, parts, strict=True):
+            whole[rows] = part
         head.add_gradients(gradients, wanted, index == 0, rows, inputs, logits, weight, backend)
-    return [losses, *gradients, *((logits, inputs) if defer else ())]
+    return [logits, inputs, *outputs] if defer else outputs
+
+
+def _heaviest(class_weight: Tensor, z_loss: float) -> Tensor:
+    """How much the weights enlarge the logits' gradient. A chunk holds it without that factor, to stay within fp16."""
+    return class_weight.abs().max().clamp(min=1 if z_loss else 1e-30)
 
 
 def _rows_to_defer(
@@ -136,32 +166,40 @@ class _SummedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
+        class_weight: Tensor | None,
         rows: Tensor | None,
         dtypes: list[torch.dtype | None],
+        statistics: bool,
         backend: str,
         settings: Settings,
-    ) -> Tensor:
+    ) -> Any:
         scale = torch.full_like(labels, head.LIFT, dtype=torch.float32) if any(head.which_wanted(dtypes)) else None
-        defer = False
+        heaviest, defer = None, False
+        if scale is not None and class_weight is not None:
+            heaviest = _heaviest(class_weight, settings[3])
+            scale = scale / heaviest
         if dtypes[1] is not None:
             rows, defer = _rows_to_defer(hidden, weight, labels, rows, settings[0], backend)
         ctx.dtypes, ctx.backend = [dtypes[0], None, dtypes[2]] if defer else dtypes, backend
         ctx.deferred_dtype = dtypes[1] if defer else None
-        wanted = head.which_wanted(ctx.dtypes)
-        losses, *saved = sweep(hidden, weight, bias, labels, rows, scale, wanted, defer, backend, *settings)
-        ctx.save_for_backward(*saved)
-        return losses.sum()
+        wanted, kept = head.which_wanted(ctx.dtypes), 5 if defer else 3
+        outputs = sweep(
+            hidden, weight, bias, labels, class_weight, rows, scale, wanted, statistics, defer, backend, *settings
+        )
+        ctx.save_for_backward(heaviest, *outputs[:kept])
+        return _results(ctx, outputs[kept].sum(), *outputs[kept + 1 :])
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dloss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("linear_cross_entropy")
-        saved, factor = ctx.saved_tensors, dloss / head.LIFT
-        dhidden, dweight, dbias = head.finished(saved[:3], factor, ctx.dtypes, ctx.backend)
+        heaviest, *saved = ctx.saved_tensors
+        factor = dloss / head.LIFT if heaviest is None else dloss / head.LIFT * heaviest
+        dhidden, dweight, dbias = head.finished(saved[-3:], factor, ctx.dtypes, ctx.backend)
         if ctx.deferred_dtype is not None:
-            dlogits, inputs = saved[3:]
+            dlogits, inputs = saved[:2]
             dweight = inputs.new_empty(dlogits.shape[1], inputs.shape[1], dtype=ctx.deferred_dtype)
             head.multiply_into(dweight, dlogits.T, head.scaled(inputs, factor, inputs.dtype, ctx.backend), ctx.backend)
-        return dhidden, dweight, dbias, *[None] * 5
+        return dhidden, dweight, dbias, *[None] * 7
 
 
 class _RowLosses(torch.autograd.Function):
@@ -174,21 +212,35 @@ class _RowLosses(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
+        class_weight: Tensor | None,
         dtypes: list[torch.dtype | None],
+        statistics: bool,
         backend: str,
         settings: Settings,
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, labels)
+    ) -> Any:
+        inputs = hidden, weight, bias, labels, class_weight
+        ctx.save_for_backward(*inputs)
         ctx.dtypes, ctx.backend, ctx.settings = dtypes, backend, settings
-        return sweep(hidden, weight, bias, labels, None, None, [False] * 3, False, backend, *settings)[0]
+        return _results(ctx, *sweep(*inputs, None, None, [False] * 3, statistics, False, backend, *settings)[3:])
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dloss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("linear_cross_entropy")
-        (hidden, weight, bias, labels), wanted = ctx.saved_tensors, head.which_wanted(ctx.dtypes)
+        (hidden, weight, bias, labels, class_weight), wanted = ctx.saved_tensors, head.which_wanted(ctx.dtypes)
+        inputs = hidden, weight, bias, labels, class_weight
         scale, factor = head.lifted(dloss, labels, ctx.settings[0])
-        _, *gradients = sweep(hidden, weight, bias, labels, None, scale, wanted, False, ctx.backend, *ctx.settings)
-        return *head.finished(gradients, factor, ctx.dtypes, ctx.backend), *[None] * 4
+        if class_weight is not None:
+            heaviest = _heaviest(class_weight, ctx.settings[3])
+            scale, factor = scale / heaviest, factor * heaviest
+        gradients = sweep(*inputs, None, scale, wanted, False, False, ctx.backend, *ctx.settings)[:3]
+        return *head.finished(gradients, factor, ctx.dtypes, ctx.backend), *[None] * 6
+
+
+def _results(ctx: Any, loss: Tensor, *statistics: Tensor) -> Any:
+    if not statistics:
+        return loss
+    ctx.mark_non_differentiable(*statistics)
+    return loss, *statistics
 
 
 def _chunked(
@@ -198,15 +250,16 @@ def _chunked(
     bias: Tensor | None,
     labels: Tensor,
     summed: bool,
-    *settings: Any,
+    *rest: Any,
     rows: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     if not head.can_chunk(hidden, weight):
-        return reference.linear_cross_entropy(hidden, weight, bias, labels, summed, *settings)
-    dtypes = head.gradient_dtypes(hidden, weight, bias)
+        return reference.linear_cross_entropy(hidden, weight, bias, labels, summed, *rest)
+    settings, (class_weight, statistics) = rest[:4], rest[4:] or (None, False)
+    inputs, dtypes = (hidden, weight, bias, labels, class_weight), head.gradient_dtypes(hidden, weight, bias)
     if summed:
-        return _SummedLoss.apply(hidden, weight, bias, labels, rows, dtypes, backend, settings)
-    return _RowLosses.apply(hidden, weight, bias, labels, dtypes, backend, settings)
+        return _SummedLoss.apply(*inputs, rows, dtypes, statistics, backend, settings)
+    return _RowLosses.apply(*inputs, dtypes, statistics, backend, settings)
 
 
 define("linear_cross_entropy", lambda *args: _chunked("triton", *args), TRAITS, lambda *args: _chunked("torch", *args))

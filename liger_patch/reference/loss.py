@@ -1,5 +1,7 @@
 """The losses, per row or summed (`liger_patch.ops` divides), and the log-probabilities of tokens."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,13 +18,20 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-) -> Tensor:
-    """The loss of each row of `[N,V]` logits."""
-    logits = _capped(logits, softcap)
-    loss = F.cross_entropy(logits, labels, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction="none")
+    class_weight: Tensor | None = None,
+    statistics: bool = False,
+) -> Any:
+    """The loss of each row of `[N,V]` logits. `class_weight` does not weigh the z-loss.
+
+    With `statistics`, each row's log-sum-exp and arg-max follow. They have no gradient, and any value if ignored.
+    """
+    capped = _capped(logits, softcap)
+    loss = F.cross_entropy(
+        capped, labels, class_weight, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction="none"
+    )
     if z_loss:
-        loss = loss + (z_loss * logits.logsumexp(-1).square()).where(labels != ignore_index, 0)
-    return loss
+        loss = loss + (z_loss * capped.logsumexp(-1).square()).where(labels != ignore_index, 0)
+    return (loss, capped.detach().logsumexp(-1), logits.argmax(-1)) if statistics else loss
 
 
 def linear_cross_entropy(
@@ -35,39 +44,60 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-) -> Tensor:
-    """`hidden` is `[N,H]`; the product is formed in its dtype."""
+    class_weight: Tensor | None = None,
+    statistics: bool = False,
+) -> Any:
+    """`hidden` is `[N,H]`; the product is formed in its dtype. The `statistics` are never summed."""
     logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
-    loss = cross_entropy(logits, labels, ignore_index, label_smoothing, softcap, z_loss)
-    return loss.sum() if summed else loss
+    result = cross_entropy(logits, labels, ignore_index, label_smoothing, softcap, z_loss, class_weight, statistics)
+    if not summed:
+        return result
+    return (result[0].sum(), *result[1:]) if statistics else result.sum()
 
 
 def cross_entropy_to_gradient(
-    logits: Tensor, labels: Tensor, scale: Tensor | None, label_smoothing: float, softcap: float | None, z_loss: float
-) -> Tensor:
-    """The rows' losses. Given a `scale` per row, it also turns `logits` into their gradient times that scale.
+    logits: Tensor,
+    labels: Tensor,
+    scale: Tensor | None,
+    label_smoothing: float,
+    softcap: float | None,
+    z_loss: float,
+    *,
+    class_weight: Tensor | None,
+    statistics: bool,
+) -> tuple[Tensor, ...]:
+    """The rows' losses and `statistics`. Given a `scale` per row, it also turns `logits` into their gradient times it.
 
     The gradient is written out by hand, because this runs below autograd.
     """
     capped = _capped(logits, softcap)
     logs, labelled = capped.log_softmax(-1), labels[:, None]
-    loss = -logs.gather(1, labelled)[:, 0]
+    # The target has `own` at the label, and `spread` at every class. Without class weights its mass is 1.
+    own: Any = 1 - label_smoothing
+    spread: Any = label_smoothing / logits.shape[1]
+    mass: Any = 1
+    if class_weight is not None:
+        own, spread = own * class_weight[labelled], spread * class_weight
+        mass = own + spread.sum()
+    loss = -(own * logs.gather(1, labelled))[:, 0]
     if label_smoothing:
-        loss = (1 - label_smoothing) * loss - label_smoothing * logs.mean(-1)
-    if z_loss:
+        loss = loss - label_smoothing * (logs if class_weight is None else logs * class_weight).mean(-1)
+    if z_loss or statistics:
         log_total = capped.logsumexp(-1)
-        loss = loss + z_loss * log_total.square()
+    if z_loss:
+        loss, mass = loss + z_loss * log_total.square(), mass + 2 * z_loss * log_total[:, None]
+    results = (loss, log_total, logits.argmax(-1)) if statistics else (loss,)
     if scale is not None:
         gradient = logs.exp_()
-        if z_loss:
-            gradient *= 1 + 2 * z_loss * log_total[:, None]
+        if isinstance(mass, Tensor):
+            gradient *= mass
         if label_smoothing:
-            gradient -= label_smoothing / logits.shape[1]
-        gradient.scatter_(1, labelled, gradient.gather(1, labelled) - (1 - label_smoothing))
+            gradient -= spread
+        gradient.scatter_(1, labelled, gradient.gather(1, labelled) - own)
         if softcap is not None:
             gradient *= 1 - (capped / softcap).square()
         torch.mul(gradient, scale[:, None], out=logits)
-    return loss
+    return results
 
 
 def token_logprobs(
