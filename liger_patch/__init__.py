@@ -15,6 +15,7 @@ __all__ = [
     "AutoLigerKernelForCausalLM",
     "AutoLigerModel",
     "add_family",
+    "apply_liger_kernel",
     "apply_liger_kernel_to_gemma",
     "apply_liger_kernel_to_gemma2",
     "apply_liger_kernel_to_gemma3",

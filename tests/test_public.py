@@ -13,6 +13,7 @@ from liger_patch.hf.options import Options
 # A change to these tables is a change to the public interface, and belongs in the changelog.
 PACKAGE = {
     "add_family": "(cls, *, like='llama')",
+    "apply_liger_kernel": "(**options)",
     "patch": "(model, **options)",
     "report": "(model)",
     "unpatch": "(model=None)",

@@ -4,6 +4,7 @@ from liger_patch.hf import pickles as pickles
 from liger_patch.hf.api.auto import AutoLigerModel as AutoLigerModel
 from liger_patch.hf.api.one_liners import Geglu, Swiglu, WithLayerNorm, one_liner
 from liger_patch.hf.api.one_liners import add_family as add_family
+from liger_patch.hf.api.one_liners import apply_liger_kernel as apply_liger_kernel
 from liger_patch.hf.api.patcher import patch as patch
 from liger_patch.hf.api.patcher import unpatch as unpatch
 from liger_patch.hf.api.reporting import report as report

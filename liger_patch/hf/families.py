@@ -147,6 +147,12 @@ def family_of(model_type: str) -> Family | None:
     return FAMILIES.get(model_type) or next((x for x in FAMILIES.values() if x.text_type == model_type), None)
 
 
+def is_supported(model: Any) -> bool:
+    """Whether this very model is of a family, and so is its language model."""
+    family = family_of(getattr(getattr(model, "config", None), "model_type", ""))
+    return bool(family and family.includes(model) and family_of(model.config.get_text_config().model_type))
+
+
 def add(cls: Any, like: str) -> Family:
     """A row for the causal language model `cls`, whose other classes are beside it and named as transformers does."""
     if not (isinstance(cls, type) and issubclass(cls, PreTrainedModel) and cls.__name__.endswith("ForCausalLM")):

@@ -1,4 +1,4 @@
-"""`apply_liger_kernel_to_<family>`, with Liger-Kernel's arguments in Liger-Kernel's order."""
+"""`apply_liger_kernel`, and `apply_liger_kernel_to_<family>` with Liger-Kernel's arguments in Liger-Kernel's order."""
 
 import inspect
 from typing import Any, Protocol
@@ -47,6 +47,13 @@ class WithLayerNorm(Protocol):
         *rest: Any,
         **options: Any,
     ) -> None: ...
+
+
+def apply_liger_kernel(**options: Any) -> None:
+    """Patch every supported model in this process, loaded before or after. Other models are left alone."""
+    if "model" in options:
+        raise TypeError("apply_liger_kernel is for the whole process; for one model, write patch(model)")
+    patcher.patch_process(None, parse(options))
 
 
 def add_family(cls: type, *, like: str = "llama") -> Swiglu:

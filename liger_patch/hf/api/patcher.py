@@ -1,14 +1,15 @@
-"""`patch` and `unpatch`, for one model and for every model of a family in the process."""
+"""`patch` and `unpatch`, for one model and for every model in the process."""
 
-import functools
 import gc
 from typing import Any, TypeVar, overload
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from liger_patch import registry
 from liger_patch.hf.compat import hub_kernels, liger_kernel
-from liger_patch.hf.families import Family, decoder_of, find_models
+from liger_patch.hf.compat.interception import Interception
+from liger_patch.hf.families import Family, decoder_of, find_models, is_supported
 from liger_patch.hf.install import parts, probe, tower, verification
 from liger_patch.hf.install.swap import all_or_nothing
 from liger_patch.hf.install.verification import Verdict
@@ -24,7 +25,7 @@ from liger_patch.log import warn_once
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_process_wide: dict[Family, Options] = {}
+_process_wide: dict[Family | None, Options] = {}  # None stands for every family; the latest entry wins
 
 
 def patch(model: Model, **options: Any) -> Model:
@@ -42,34 +43,38 @@ def unpatch(model: nn.Module | None = None) -> nn.Module | None:
     if model is not None:
         _undo([each for each, _ in find_models(model)])
         return model
-    living = dict.fromkeys(each for family in _process_wide for each in _living(family))
+    living = _living(list(_process_wide))
     _undo([each for each in living if (record := record_of(each)) and record.process_wide])
-    while _process_wide:
-        base = _process_wide.popitem()[0].cls("PreTrainedModel")
-        if vars(base).get("post_init") is _post_init(base):  # two families may share it
-            del base.post_init
+    _process_wide.clear()
+    _after_building.remove()
     return None
 
 
-def patch_process(family: Family, options: Options) -> None:
-    """Patch the family's models that exist, and each later one as it is built. One patched singly stays as it is."""
-    living = _living(family)
+def patch_process(family: Family | None, options: Options) -> None:
+    """Patch the models of a family, or of all, that exist, and each later one as it is built.
+
+    One that was patched singly stays as it is.
+    """
+    living = _living([family])
     single = [model for model in living if (record := record_of(model)) and not record.process_wide]
     skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
     apply([find_models(model)[0] for model in living if model not in skipped], options, process_wide=True)
-    base = family.cls("PreTrainedModel")
-    _process_wide[family], base.post_init = options, _post_init(base)
+    _process_wide.pop(family, None)
+    _process_wide[family] = options
+    _after_building.install()
 
 
-@functools.cache
-def _post_init(base: Any) -> Any:
-    def post_init(self: Any) -> None:
-        super(base, self).post_init()
-        for family, options in _process_wide.items():
-            if family.includes(self) and not probe.is_probe(self):
-                apply(find_models(self), options, process_wide=True)
+def _post_init(stock: Any, model: Any) -> None:
+    stock(model)
+    if covering := [options for family, options in _process_wide.items() if _covers(family, model)]:
+        apply(find_models(model), covering[-1], process_wide=True)
 
-    return post_init
+
+_after_building = Interception(_post_init, "post_init", lambda: [PreTrainedModel])
+
+
+def _covers(family: Family | None, model: Any) -> bool:
+    return (is_supported(model) if family is None else family.includes(model)) and not probe.is_probe(model)
 
 
 def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
@@ -132,9 +137,10 @@ def _undo(models: list[Any]) -> None:
             hub_kernels.put_back(model)
 
 
-def _living(family: Family) -> list[Any]:
+def _living(families: list[Family | None]) -> list[Any]:
+    if not families:
+        return []
     gc.collect()
-    base = family.cls("PreTrainedModel")
     # By type, since `isinstance` would wake every lazy proxy in the process.
-    models = [each for each in gc.get_objects() if issubclass(type(each), base)]
-    return [model for model in models if family.includes(model) and not probe.is_probe(model)]
+    models = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
+    return [model for model in models if any(_covers(family, model) for family in families)]
