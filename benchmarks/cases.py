@@ -16,6 +16,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks import harness
 from benchmarks.harness import WORKLOADS
 from liger_patch import ops, reference
+from liger_patch.reference.divergence import logprob_divergence
+from liger_patch.transformers._divergences import LigerJSD, LigerKLDIVLoss
 
 Arm = Callable[..., Any]
 
@@ -236,6 +238,47 @@ def linear_cross_entropy(size: int, vocabulary: int) -> Case:
     return Case(inputs, arms, operations=(work, 2 * work), both_passes_only=True)
 
 
+def logprobs() -> tuple[Tensor, Tensor]:
+    """A student's and a teacher's."""
+    student, teacher = (randn(2048, 128256, grad=False).log_softmax(-1) for _ in range(2))
+    return student.requires_grad_(), teacher
+
+
+def kl_div() -> Case:
+    log_q, log_p = logprobs()
+    arms: dict[str, Arm] = {
+        "ours": LigerKLDIVLoss(reduction="batchmean"),
+        "torch": lambda x, y: F.kl_div(x.float(), y.float(), reduction="batchmean"),
+        "liger": liger("kl_div", reduction="batchmean"),
+    }
+    return Case((log_q, log_p.exp()), arms, (2 * log_q.nbytes, 2 * log_q.nbytes))
+
+
+def jsd() -> Case:
+    def plain(log_q: Tensor, log_p: Tensor) -> Tensor:
+        return (logprob_divergence(log_q, log_p, None, True, 0.5) / len(log_q)).to(log_q.dtype)
+
+    inputs, arms = logprobs(), {"ours": LigerJSD(), "torch": plain, "liger": liger("jsd")}
+    return Case(inputs, arms, (2 * inputs[0].nbytes, 3 * inputs[0].nbytes), both_passes_only=True)
+
+
+def linear_divergence(beta: float) -> Case:
+    """A student with Llama 1B's head, and a teacher with Llama 8B's."""
+
+    def plain(hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor) -> Tensor:
+        log_q, log_p = (
+            (x @ w.T).float().log_softmax(-1) for x, w in ((hidden, weight), (teacher_hidden, teacher_weight))
+        )
+        return logprob_divergence(log_q, log_p, None, True, beta) / len(hidden)
+
+    weight, teacher_weight = (randn(128256, size, grad=False) * size**-0.5 for size in (2048, 4096))
+    inputs = randn(4096, 2048), weight.requires_grad_(), randn(4096, 4096, grad=False), teacher_weight
+    arms: dict[str, Arm] = {"ours": functools.partial(ops.linear_divergence, beta=beta), "torch": plain}
+    arms["liger"] = liger("fused_linear_jsd", jsd_beta=beta)
+    work = 2 * 4096 * (weight.numel() + teacher_weight.numel()), 4 * 4096 * weight.numel()
+    return Case(inputs, arms, operations=work, both_passes_only=True)
+
+
 P = functools.partial
 CASES: dict[str, Callable[[], Case]] = {
     "rope 4x4096, 32/8 of 128": rope,
@@ -265,4 +308,7 @@ CASES: dict[str, Callable[[], Case]] = {
     **{
         f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))
     },
+    "kl_div 2048x128256": kl_div,
+    "jsd 2048x128256": jsd,
+    **{f"linear_divergence beta {b}, 4096x2048/4096x128256": P(linear_divergence, b) for b in (0.0, 0.5)},
 }

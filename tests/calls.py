@@ -51,6 +51,12 @@ ARGUMENTS = {
     "merge_attention": lambda n, dtype: _frozen(torch.float32, (2, 4, n, 64), (2, 4, n)),
     "cross_entropy": lambda n, dtype: (randn(n, 512, dtype=dtype), _labels(n, 512)),
     "linear_cross_entropy": lambda n, dtype: (randn(n, 32, dtype=dtype), randn(512, 32, dtype=dtype), _labels(n, 512)),
+    "linear_divergence": lambda n, dtype: (
+        randn(n, 32, dtype=dtype),
+        randn(512, 32, dtype=dtype, scale=0.25),
+        *_frozen(dtype, (n, 16), (512, 16)),
+        _labels(n, 512),
+    ),
     "token_logprobs": lambda n, dtype: (randn(n, 32, dtype=dtype), randn(512, 32, dtype=dtype), _labels(n, 512)),
     "rope_cached": lambda n, dtype: (*_frozen(dtype, (n, 4, 64), (n, 2, 64)), randint(9, n), *_frozen(dtype, (9, 64))),
     "mla_rope_fp8": lambda n, dtype: (

@@ -10,7 +10,7 @@ from liger_patch.engine.batch import Batch
 from liger_patch.engine.decoding import Decoding
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
-from liger_patch.ops.internal import gated_rms_norm
+from liger_patch.ops.internal import gated_rms_norm, logprob_divergence
 from tests import calls
 from tests.calls import both_passes
 from tests.engine.layers import KINDS, cache_for, layer, output
@@ -36,6 +36,10 @@ def rows():
     both_passes(ops.softplus_gate, randn(301, 7), randn(7), randn(7))
     for op in (ops.linear_cross_entropy, ops.token_logprobs):
         both_passes(op, randn(7, 33, dtype=FP16), randn(4099, 33, dtype=FP16), randint(4099, 7))
+    for beta in (0.0, 0.5, 1.0):
+        student, teacher = ([randn(n, 33, dtype=FP16, grad=grad) for n in (7, 9001)] for grad in (True, False))
+        both_passes(ops.linear_divergence, *student, *teacher, beta=beta)
+        logprob_divergence("", student[1], teacher[1], randint(9, 9001), beta=beta, summed=beta < 1).sum().backward()
     x = randn(37, 136, dtype=BF16)
     gated_rms_norm(x, x, randn(136, dtype=BF16), 1e-6).sum().backward()
     q, k, positions, table = test_serving_rope.inputs(size=80, rotary=20, dtype=BF16)

@@ -13,6 +13,7 @@ TOKENS = 5
 # Optional arguments that are written to, or that change what an operator returns.
 OPTIONS = {
     "linear_cross_entropy": lambda: {"bias": randn(512, dtype=BF16), "reduction": "none"},
+    "linear_divergence": lambda: {"bias": randn(512, dtype=BF16), "beta": 0.5, "reduction": "none"},
     "token_logprobs": lambda: {"bias": randn(512, dtype=BF16), "return_entropy": True},
     "decode_attention": lambda: {"splits": 2},
     "decode_attention_partials": lambda: {"splits": 2},

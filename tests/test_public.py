@@ -91,6 +91,11 @@ OPS = {
         "softcap=None, z_loss=0.0, num_items_in_batch=None, class_weight=None, "
         "return_z_loss=False, return_token_accuracy=False, return_predicted_tokens=False)"
     ),
+    "linear_divergence": (
+        "(hidden, weight, teacher_hidden, teacher_weight, labels=None, *, bias=None, teacher_bias=None, beta=0.0, "
+        "temperature=1.0, softcap=None, teacher_softcap=None, ignore_index=-100, reduction='mean', "
+        "num_items_in_batch=None)"
+    ),
     "merge_attention": "(outputs, lse)",
     "mla_rope_fp8": (
         "(q_rope, k_rope, q_nope, k_nope, positions, table, *, q_scale=1.0, kv_scale=1.0, interleaved=False, "

@@ -8,6 +8,7 @@ if HAS_TRITON:
         conv,
         cross_entropy,
         delta,
+        divergence,
         documents,
         dropout,
         experts,
@@ -21,6 +22,7 @@ if HAS_TRITON:
         glu_product,
         head_rope,
         layer_norm,
+        logprob_divergence,
         logprobs,
         residual,
         rms_norm,
@@ -32,7 +34,8 @@ if HAS_TRITON:
     )
 
     __all__ = [
-        "attention", "conv", "cross_entropy", "delta", "documents", "dropout", "experts", "few_rows", "four_bit",
-        "fp8", "fp8_glu", "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm", "logprobs",
-        "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus", "sparsemax",
+        "attention", "conv", "cross_entropy", "delta", "divergence", "documents", "dropout", "experts", "few_rows",
+        "four_bit", "fp8", "fp8_glu", "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm",
+        "logprob_divergence", "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus",
+        "sparsemax",
     ]

@@ -54,6 +54,16 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """Two instructions where tl.log takes twenty. Near 1 its error of 2e-7 is absolute, and a denormal counts as 0."""
+    if is_cuda():  # noqa: SIM108
+        y = approximate("lg2.approx.ftz.f32", x) * LN2
+    else:
+        y = tl.log(x)
+    return y
+
+
+@triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     if is_cuda():  # noqa: SIM108
         y = approximate("rcp.approx.ftz.f32", x)

@@ -8,6 +8,7 @@ from liger_patch.ops._experts import experts
 from liger_patch.ops._glu import geglu, swiglu
 from liger_patch.ops._layer_norm import layer_norm
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy
+from liger_patch.ops._linear_divergence import linear_divergence
 from liger_patch.ops._normalizers import softmax, sparsemax
 from liger_patch.ops._recurrent import causal_conv, gated_delta_rule
 from liger_patch.ops._rms_norm import rms_norm
@@ -31,6 +32,7 @@ __all__ = [
     "implementations",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "merge_attention",
     "mla_rope_fp8",
     "pin",

@@ -6,6 +6,7 @@ from liger_patch.ops._experts import MOST_EXPERTS
 from liger_patch.ops._gated_norm import gated_rms_norm
 from liger_patch.ops._glu import ACTIVATIONS, glu, joined_glu
 from liger_patch.ops._linear_cross_entropy import linear_cross_entropy_of_rows
+from liger_patch.ops._logprob_divergence import logprob_divergence
 from liger_patch.ops._matmul import product_into
 from liger_patch.ops._recurrent import LARGEST_DELTA_HEAD, MOST_TAPS
 from liger_patch.ops._rope import rope_keeping_dtypes
@@ -24,6 +25,7 @@ __all__ = [
     "joined_glu",
     "largest_head",
     "linear_cross_entropy_of_rows",
+    "logprob_divergence",
     "product_into",
     "rope_keeping_dtypes",
     "sinks_gradient",

@@ -5,6 +5,7 @@ Arguments arrive checked, with defaults filled in and autocast's casts made by `
 
 from liger_patch.reference.activations import geglu, softmax, softplus, softplus2, softplus_gate, sparsemax, swiglu
 from liger_patch.reference.attend import attention, decode_attention, decode_attention_partials, merge_attention
+from liger_patch.reference.divergence import linear_divergence
 from liger_patch.reference.loss import cross_entropy, linear_cross_entropy, token_logprobs
 from liger_patch.reference.mixture import experts
 from liger_patch.reference.norm import layer_norm, rms_norm
@@ -22,6 +23,7 @@ __all__ = [
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "merge_attention",
     "mla_rope_fp8",
     "rms_norm",

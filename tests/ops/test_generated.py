@@ -364,6 +364,30 @@ def test_token_logprobs(case):
     check_in_chunks(case, ours, plain, inputs, ignore_index, "logprobs_rows", tanh_error)
 
 
+@generated
+def test_linear_divergence(case):
+    inputs, ignore_index, softcap, tanh_error = head_operands(case, 1)
+    (hidden, weight, _, labels), size = inputs, case.form("the teacher's width", (16, 5))
+    shapes = {"hidden": (*labels.shape, size), "weight": (len(weight), size), "bias": (len(weight),)}
+    dtype = companion(case, "the teacher", hidden.dtype)
+    teacher = [case.tensor(f"the teacher's {name}", shape, dtype, MILD) for name, shape in shapes.items()]
+    options = {"beta": case.form("beta", (0.0, 1.0, 0.5, 0.1)), "temperature": case.any("temperature", (1, 0.5, 3.0))}
+    options |= {"softcap": softcap, "teacher_softcap": case.form("teacher_softcap", (None, softcap))}
+    reduction = case.form("reduction", ("none", "sum"))
+
+    def ours(hidden, weight, bias, labels, *teacher):
+        given = {"bias": bias, "teacher_bias": teacher[2], "ignore_index": ignore_index, "reduction": reduction}
+        return ops.linear_divergence(hidden, weight, *teacher[:2], labels, **given, **options)
+
+    def plain(hidden, weight, bias, labels, *teacher):
+        rows = [x.reshape(labels.numel(), x.shape[-1]) for x in (hidden, teacher[0])]
+        counted = labels.flatten() != ignore_index
+        losses = reference.linear_divergence(rows[0], weight, bias, rows[1], *teacher[1:], counted, False, **options)
+        return losses.sum() if reduction == "sum" else losses.view(labels.shape)
+
+    check_in_chunks(case, ours, plain, (*inputs, *teacher), ignore_index, "divergence_rows", tanh_error)
+
+
 def check_argmax(chosen, hidden, weight, bias, labels, ignore_index):
     """The chosen class has the highest logit, to within the logits' rounding."""
     assert torch.equal(chosen == -1, labels == ignore_index)
