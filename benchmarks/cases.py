@@ -258,7 +258,8 @@ def jsd() -> Case:
     def plain(log_q: Tensor, log_p: Tensor) -> Tensor:
         return (logprob_divergence(log_q, log_p, None, True, 0.5) / len(log_q)).to(log_q.dtype)
 
-    inputs, arms = logprobs(), {"ours": LigerJSD(), "torch": plain, "liger": liger("jsd")}
+    inputs = logprobs()
+    arms: dict[str, Arm] = {"ours": LigerJSD(), "torch": plain, "liger": liger("jsd")}
     return Case(inputs, arms, (2 * inputs[0].nbytes, 3 * inputs[0].nbytes), both_passes_only=True)
 
 

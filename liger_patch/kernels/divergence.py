@@ -20,7 +20,7 @@ from liger_patch.kernels.indices import as_index, is_long
 from liger_patch.kernels.launcher import cdiv, launch, strided
 from liger_patch.kernels.math import LOWEST, exp, log
 from liger_patch.kernels.rows import at
-from liger_patch.kernels.tiles import row_tile
+from liger_patch.kernels.tiles import row_tile, walk
 
 
 def form_of(beta: float) -> tuple[float, float, str]:
@@ -80,7 +80,7 @@ def divergence_rows(
     loss: tl.tensor, student: tl.tuple, teacher: tl.tuple, gradient_scale: tl.tuple, count: tl.tensor,
     width: tl.tensor, coldness: tl.tensor, softcap: tl.tensor, teacher_softcap: tl.tensor, p_share: tl.tensor,
     q_share: tl.tensor, KIND: tl.constexpr, ROUGH: tl.constexpr, TEACHER_ROUGH: tl.constexpr, LONG: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     rows, width = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), as_index(width, LONG)
     real, blocks = (rows < count)[:, None], tl.cdiv(width, BLOCK)
@@ -88,7 +88,7 @@ def divergence_rows(
     s_top, t_top = tl.full([ROWS, 1], LOWEST, tl.float32), tl.full([ROWS, 1], LOWEST, tl.float32)
     s_total, t_total = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     gaps = tl.zeros([ROWS, 1], tl.float32)
-    for block in range(blocks):
+    for block in tl.range(blocks, num_stages=STAGES):
         columns = block * BLOCK + tl.arange(0, BLOCK)
         inside = real & (columns < width)[None, :]
         s = _logits(student, rows, columns, inside, softcap, ROUGH)
@@ -109,7 +109,7 @@ def divergence_rows(
         value = gaps / s_total * coldness + tl.log(t_total / s_total)
     else:
         q_part, p_part = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
-        for block in range(blocks):
+        for block in tl.range(blocks, num_stages=STAGES):
             columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             inside = real & (columns < width)[None, :]
             log_q = (_logits(student, rows, columns, inside, softcap, ROUGH) - s_top) * coldness - s_log
@@ -122,7 +122,7 @@ def divergence_rows(
 
     if gradient_scale is not None:
         scale = tl.load(gradient_scale[0] + rows[:, None] * gradient_scale[1], real, other=0)
-        for block in range(blocks):
+        for block in tl.range(blocks, num_stages=STAGES):
             columns = (block if KIND == "mixed" else blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             inside = real & (columns < width)[None, :]
             s = _logits(student, rows, columns, inside, softcap, ROUGH, "evict_first")
@@ -149,7 +149,9 @@ def to_gradient(
     """
     (count, width), loss = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
     tile = row_tile("divergence_wide", width, logits.device)
+    _, stages = walk(tile, count, logits.element_size() + teacher_logits.element_size(), logits.device)
     launch(divergence_rows, cdiv(count, tile.rows), logits.device, loss, strided(logits), strided(teacher_logits),
            strided(scale), count, width, 1 / temperature, softcap, teacher_softcap, *form_of(beta),
-           caps_roughly(logits, softcap), caps_roughly(teacher_logits, teacher_softcap), is_long(width), **tile.options)
+           caps_roughly(logits, softcap), caps_roughly(teacher_logits, teacher_softcap), is_long(width), stages,
+           **tile.options)
     return loss

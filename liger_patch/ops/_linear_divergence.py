@@ -1,6 +1,6 @@
 """A distillation loss from two models' heads, without the full logits of either."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from liger_patch.ops._cross_entropy import checked_settings, reduced
 from liger_patch.ops._dispatch import define, first_order_only, present, select
 from liger_patch.reference.divergence import divergence_to_gradient
 
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor]  # as `sweep` takes them
 Settings = tuple[float, float, float | None, float | None]  # beta, temperature, softcap, teacher_softcap
 # Reverse KL's gradient grows with the loss, where the others' stay below 1, so it is lifted less.
 REVERSE_HEADROOM = 16
@@ -107,8 +108,9 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, dtypes: list[torch.dtype | None], summed: bool, backend: str, settings: Settings, *tensors: Any
+        ctx: Any, dtypes: list[torch.dtype | None], summed: bool, backend: str, settings: Settings, *given: Any
     ) -> Tensor:
+        tensors = cast(Operands, given)
         ctx.dtypes, ctx.summed, ctx.backend, ctx.settings = dtypes, summed, backend, settings
         ctx.headroom = REVERSE_HEADROOM if settings[0] == 1 else 1
         wanted = head.which_wanted(dtypes) if summed else [False] * 3
@@ -123,7 +125,7 @@ class _Divergence(torch.autograd.Function):
         if ctx.summed:
             gradients, factor = ctx.saved_tensors, dloss / head.LIFT
         else:
-            tensors, wanted = ctx.saved_tensors, head.which_wanted(ctx.dtypes)
+            tensors, wanted = cast(Operands, ctx.saved_tensors), head.which_wanted(ctx.dtypes)
             scale, factor = head.lifted(dloss, tensors[-1], False)
             _, *gradients = sweep(wanted, *tensors, scale / ctx.headroom, ctx.backend, *ctx.settings)
         factor = factor * (ctx.headroom / ctx.settings[1])

@@ -60,7 +60,7 @@ class LigerFusedLinearJSD(nn.Module):
         student_weight: Tensor,
         teacher_input: Tensor,
         teacher_weight: Tensor,
-        shift_labels: Tensor | None = None,
+        shift_labels: Tensor | None,
     ) -> Tensor:
         loss = ops.linear_divergence(
             student_input,

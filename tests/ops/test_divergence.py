@@ -297,7 +297,7 @@ def test_ligers_losses_are_zero_without_a_label():
 
 
 def test_ligers_losses_compile_as_one_graph():
-    for loss, given in ((LigerKLDIVLoss(log_target=True), logprobs(3, 50)), (LigerFusedLinearJSD(), heads(3))):
+    for loss, given in ((LigerKLDIVLoss(log_target=True), logprobs(3, 50)), (LigerFusedLinearJSD(), [*heads(3), None])):
         compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(both_passes(compiled, *given), both_passes(loss, *given))
 
