@@ -10,6 +10,7 @@ from liger_patch.ops._logprob_divergence import logprob_divergence
 from liger_patch.ops._matmul import product_into
 from liger_patch.ops._recurrent import LARGEST_DELTA_HEAD, MOST_TAPS
 from liger_patch.ops._rope import rope_keeping_dtypes
+from liger_patch.ops._token_scaling import with_token_scaling
 
 __all__ = [
     "ACTIVATIONS",
@@ -29,4 +30,5 @@ __all__ = [
     "product_into",
     "rope_keeping_dtypes",
     "sinks_gradient",
+    "with_token_scaling",
 ]

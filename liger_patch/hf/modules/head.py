@@ -12,8 +12,9 @@ from transformers import masking_utils
 from liger_patch.hf.compat import checkpointing, sharding
 from liger_patch.hf.compat.classes import as_forward_of, shallow_copy
 from liger_patch.hf.families import decoder_of, path_to_decoder
-from liger_patch.hf.modules import loss, masks, trl
+from liger_patch.hf.modules import liger_keywords, loss, masks, trl
 from liger_patch.hf.modules.lazy_logits import defer
+from liger_patch.hf.modules.loss import Request
 from liger_patch.hf.plan import attention, padding
 from liger_patch.hf.plan import loss as decide
 from liger_patch.hf.plan.call import KEYWORD, Call
@@ -28,15 +29,24 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
     parameters = list(inspect.signature(stock.forward).parameters)[1:]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.training and "_liger_patch" in self.__dict__:
+        if "_liger_patch" not in vars(self):
+            return stock.forward(self, *args, **kwargs)
+        if (request := liger_keywords.take(self.config, parameters, args, kwargs)) is None:
+            return run(self, args, kwargs, None)
+        output, arguments = run(self, args, kwargs, request), dict(zip(parameters, args, strict=False)) | kwargs
+        labels, ignore_index = arguments.get("labels"), arguments.get("ignore_index", -100)
+        return liger_keywords.answer(request, output, labels, arguments.get("shift_labels"), ignore_index)
+
+    def run(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Request | None) -> Any:
+        if self.training:
             checkpointing.avoid_reentry(self, decoder_of(self), kwargs)
         # Under torch.compile the compiler fuses the stock loss itself, and cannot trace lazy logits.
-        if torch.compiler.is_compiling() or KEYWORD in kwargs or "_liger_patch" not in vars(self):
+        if torch.compiler.is_compiling() or KEYWORD in kwargs:
             return stock.forward(self, *args, **kwargs)
         arguments, path = dict(zip(parameters, args, strict=False)) | kwargs, path_to_decoder(self)
         model, plan, state = self, new_plan(self), state_of(path[-1])
         if (labels := arguments.get("labels")) is not None:
-            model = _with_our_loss(self, plan)
+            model = _with_our_loss(self, plan, request)
             if not decide.is_direct(path):
                 state.labels_hidden |= not torch.jit.is_tracing()
             elif isinstance(labels, Tensor) and may_wait_for(labels):
@@ -70,17 +80,18 @@ def members(stock: Any, checked: bool = False) -> dict[str, Any]:
     }
 
 
-def _with_our_loss(model: Any, plan: Plan) -> Any:
+def _with_our_loss(model: Any, plan: Plan, request: Request | None) -> Any:
     """A shallow copy of `model` with our head and loss, as far as the plan allows them."""
     if "_liger_loss" not in vars(model) or not plan.decide("loss", decide.of_model(model)):
         return model
     changes: dict[str, Any] = {}
-    if model._liger_loss == "linear_cross_entropy" and plan.decide("head", decide.of_head(model)):
+    asked = decide.LOGITS_ASKED if request and request.forms_logits else None
+    if model._liger_loss == "linear_cross_entropy" and plan.decide("head", asked or decide.of_head(model)):
         owner = decide.owner_of_head(model)
         lazily = functools.partial(_defer_gathered, plan) if sharding.is_managed(owner.lm_head) else _defer
         changes = {"lm_head": functools.partial(lazily, owner.lm_head)}
         changes = changes if owner is model else {"language_model": shallow_copy(owner, **changes)}
-    return shallow_copy(model, _loss_function=functools.partial(loss.causal_lm_loss, plan), **changes)
+    return shallow_copy(model, _loss_function=functools.partial(loss.causal_lm_loss, plan, request), **changes)
 
 
 def _defer(head: Any, hidden: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """transformers' causal language-model loss, on lazy logits or on ordinary ones."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,34 @@ from liger_patch.hf.modules.lazy_logits import LazyLogits, Steps, mark_as_fused
 from liger_patch.hf.plan.call import KEYWORD
 from liger_patch.hf.plan.decisions import Plan
 from liger_patch.hf.plan.loss import LOGITS_FORMED
-from liger_patch.ops.internal import linear_cross_entropy_of_rows
+from liger_patch.ops.internal import linear_cross_entropy_of_rows, with_token_scaling
+
+RESULTS = ("token_accuracy", "predicted_tokens")
+
+
+@dataclass
+class Request:
+    """What a call asks for by Liger-Kernel's keywords. The loss leaves its further `results` here."""
+
+    skip_logits: bool | None = None  # None leaves the logits lazy
+    return_token_accuracy: bool = False
+    return_predicted_tokens: bool = False
+    use_token_scaling: bool = False
+    as_tuple: bool = False
+    results: dict[str, Tensor] | None = None  # until our loss has run
+
+    @property
+    def wanted(self) -> list[str]:
+        return [name for name in RESULTS if getattr(self, f"return_{name}")]
+
+    @property
+    def forms_logits(self) -> bool:
+        return self.skip_logits is not None and not self.skip_logits
 
 
 def causal_lm_loss(
     plan: Plan,
+    request: Request | None,
     logits: Tensor,
     labels: Tensor,
     vocab_size: int,
@@ -39,12 +64,23 @@ def causal_lm_loss(
             if divisor != 1:
                 hidden, bias = hidden / divisor, None if bias is None else bias / divisor
             settings |= {"bias": bias, "softcap": softcap}
-            rows = _labelled_rows(inputs, pending.weight)
+            rows = None if request and request.use_token_scaling else _labelled_rows(inputs, pending.weight)
             op = ops.linear_cross_entropy if rows is None else functools.partial(linear_cross_entropy_of_rows, rows)
-            return mark_as_fused(with_room(functools.partial(op, hidden, pending.weight, targets, **settings)).float())
+            op = functools.partial(op, hidden, pending.weight)
+            return mark_as_fused(with_room(_as_requested, op, targets, settings, request))
         plan.decide("head", LOGITS_FORMED)
         logits = logits.clone()
-    return ops.cross_entropy(logits.flatten(0, -2), targets, **settings).float()
+    return _as_requested(functools.partial(ops.cross_entropy, logits.flatten(0, -2)), targets, settings, request)
+
+
+def _as_requested(op: Callable[..., Any], targets: Tensor, settings: dict[str, Any], request: Request | None) -> Tensor:
+    if request is None:
+        return op(targets, **settings).float()
+    options: dict[str, Any] = settings | {f"return_{name}": True for name in request.wanted}
+    result = with_token_scaling(op, targets, **options) if request.use_token_scaling else op(targets, **options)
+    loss, *results = result if request.wanted else (result,)
+    request.results = dict(zip(request.wanted, results, strict=True))
+    return loss.float()
 
 
 def targets_of(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:

@@ -16,6 +16,7 @@ from liger_patch.hf.read import head as read
 from liger_patch.ops.internal import autocast_dtype
 
 NOT_ASKED = expected("the call had no labels, or went around the model's forward, as TRL's trainers do")
+LOGITS_ASKED = expected("the call has skip_logits=False")
 LOGITS_FORMED = logged("the model reads or changes its logits in a way that the fused loss lacks")
 _REMEDY = "fused_linear_cross_entropy=False with cross_entropy=True accepts the full logits"
 
