@@ -20,15 +20,6 @@ each_setting = pytest.mark.parametrize("setting", SETTINGS)
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 
 
-@pytest.fixture(params=["kernel", "plain torch"])
-def either(request, backend, launched, monkeypatch):
-    monkeypatch.setattr(chunking, "CHUNK_ROWS", 8)
-    if request.param != "kernel":
-        backend("torch")
-    yield
-    assert bool(launched) == (request.param == "kernel")
-
-
 def labels_for(*shape, classes, ignore_index=-100):
     return randint(classes, *shape).masked_fill(randint(4, *shape) == 0, ignore_index)
 
