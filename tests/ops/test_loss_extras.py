@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from liger_patch import ops, reference, registry
 from liger_patch.testing.accuracy import assert_matches
 from tests.calls import both_passes
-from tests.ops.test_losses import each_reduction, either, labels_for  # noqa: F401
+from tests.ops.test_losses import each_reduction, labels_for
 from tests.support import BF16, DEVICE, FP16, FP32, each_dtype, randint, randn, tensor
 
 EVERYTHING = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 0.01, "ignore_index": 3}
