@@ -1,0 +1,33 @@
+"""Liger-Kernel's names that this package lacks, and what to use for each."""
+
+_TORCH = "keep Liger-Kernel's, or write it in plain torch"
+_ADVICE = {
+    "LigerMLP LigerSwiGLUMLPForMuseGlimmer": "use LigerSwiGLUMLP, which has the same weights",
+    "LigerFalconH1MLP LigerFalconH1SwiGLUMLP": "call liger_patch.ops.swiglu between your own projections",
+    "LigerTiledSwiGLUMLP LigerTiledGEGLUMLP": "use patch(model, activation_memory='offload'), which tiles the MLPs",
+    "LigerExperts": "use liger_patch.ops.experts, or patch(model)",
+    "LigerRMSNormForMuseGlimmer": "use LigerRMSNormForGemma4, which computes the same",
+    "LigerRMSNormForMuseGlimmerTextCentered": "use LigerRMSNormForGemma2, which computes the same",
+    "LigerFusedAddRMSNorm": "add the residual and call LigerRMSNorm",
+    "LigerModulatedRMSNorm": "call LigerRMSNorm, then scale and shift its result",
+    "liger_llama4_text_rotary_pos_emb": "use apply_liger_kernel_to_llama4, or liger_patch.ops.rope(interleaved=True)",
+    "liger_llama4_vision_rotary_pos_emb": "use liger_patch.ops.rope(interleaved=True)",
+    "LigerFusedLinearKLDivLoss": "use liger_patch.ops.linear_divergence if you have the teacher's hidden states",
+    "LigerFusedLinearScoreCenteringLoss ISCorrection": "build the loss on liger_patch.ops.token_logprobs",
+    "LigerVocabParallelCrossEntropy": "use torch.distributed.tensor.parallel.loss_parallel",
+    "LigerTVDLoss LigerFusedCETVDLoss": _TORCH,
+    "LigerDyT LigerPolyNorm LigerReLUSquared LigerMHC LigerMultiTokenAttention": _TORCH,
+    "is_transformers_available": "leave the check out, as transformers is installed with liger_patch",
+    "functional": "use liger_patch.ops",
+    "monkey_patch": "import the one-liners from liger_patch.transformers itself",
+}
+_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+
+
+def advice(name: str) -> str | None:
+    if name.startswith("apply_liger_kernel_to_"):
+        return (
+            "that family is not supported. For one that is built like a supported one, "
+            "liger_patch.add_family(ItsForCausalLM, like='llama') returns a one-liner"
+        )
+    return _BY_NAME.get(name)
