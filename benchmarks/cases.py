@@ -17,7 +17,7 @@ from benchmarks import harness
 from benchmarks.harness import WORKLOADS
 from liger_patch import ops, reference
 from liger_patch.reference.divergence import logprob_divergence
-from liger_patch.transformers._divergences import LigerJSD, LigerKLDIVLoss
+from liger_patch.transformers import LigerJSD, LigerKLDIVLoss
 
 Arm = Callable[..., Any]
 
@@ -30,6 +30,8 @@ class Case:
     bytes_moved: tuple[int, ...] = ()
     operations: tuple[int, ...] = ()
     both_passes_only: bool = False
+    in_place: tuple[Arm, ...] = ()  # these turn their input into its gradient going forward, so only "both" is timed
+    upstream_is_one: bool = False  # as in `loss.backward()`, for which a peer skips a pass
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = True) -> Tensor:
@@ -220,10 +222,25 @@ def experts(tokens: int) -> Case:
     return Case(inputs, {"ours": ops.experts, "torch": grouped}, operations=(work, 2 * work))
 
 
-def cross_entropy() -> Case:
+def cross_entropy(weighted: bool = False, accuracy: bool = False) -> Case:
     logits, labels = randn(4096, 128256), torch.randint(128256, (4096,), device="cuda")
-    arms: dict[str, Arm] = {"ours": ops.cross_entropy, "torch": lambda x, y: F.cross_entropy(x.float(), y)}
-    return Case((logits, labels), arms, (logits.nbytes, 2 * logits.nbytes))
+    weight = 0.5 + torch.rand(128256, device="cuda") if weighted else None
+
+    def ours(logits: Tensor, labels: Tensor) -> Tensor:
+        result = ops.cross_entropy(logits, labels, class_weight=weight, return_token_accuracy=accuracy)
+        return result[0] if accuracy else result
+
+    def plain(logits: Tensor, labels: Tensor) -> Tensor:
+        if accuracy:
+            (logits.argmax(-1) == labels).float().mean()
+        return F.cross_entropy(logits.float(), labels, weight)
+
+    def ligers(logits: Tensor, labels: Tensor) -> Tensor:
+        result = liger("cross_entropy", weight, return_token_accuracy=accuracy)(logits, labels)
+        return result.loss if accuracy else result
+
+    arms: dict[str, Arm] = {"ours": ours, "torch": plain, "liger": ligers}
+    return Case((logits, labels), arms, (logits.nbytes, 2 * logits.nbytes), in_place=(ligers,), upstream_is_one=True)
 
 
 def linear_cross_entropy(size: int, vocabulary: int) -> Case:
@@ -306,6 +323,8 @@ CASES: dict[str, Callable[[], Case]] = {
     **{f"gated_delta_rule {rows}x{8192 // rows}, 16/32 of 128": P(gated_delta_rule, rows) for rows in (1, 8)},
     "experts 4096x2048, 8 of 128 of 768": P(experts, 4096),
     "cross_entropy 4096x128256": cross_entropy,
+    "cross_entropy class weights 4096x128256": P(cross_entropy, weighted=True),
+    "cross_entropy accuracy 4096x128256": P(cross_entropy, accuracy=True),
     **{
         f"linear_cross_entropy 8192x{h}x{v}": P(linear_cross_entropy, h, v) for h, v in ((1024, 151936), (4096, 128256))
     },

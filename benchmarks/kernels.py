@@ -28,6 +28,7 @@ def passes(case: Case, arm: Arm) -> dict[str, Callable[[], Any]]:
         return {"forward": forward}
     kept, generator = forward(), torch.Generator("cuda").manual_seed(0)
     upstream = [torch.empty_like(x).copy_(torch.randn(x.shape, device="cuda", generator=generator)) for x in kept]
+    upstream = [torch.ones_like(x) for x in kept] if case.upstream_is_one else upstream
     with torch.no_grad():
         for copy, original in zip(inputs, case.inputs, strict=True):
             copy.data.copy_(original)
@@ -36,7 +37,7 @@ def passes(case: Case, arm: Arm) -> dict[str, Callable[[], Any]]:
         outputs = forward()
         return *(x.detach() for x in outputs), *torch.autograd.grad(outputs, leaves, upstream)
 
-    if case.both_passes_only:  # the fused forms make their gradients in the forward pass
+    if case.both_passes_only or arm in case.in_place:  # the fused forms make their gradients in the forward pass
         return {"both": both}
     return {"both": both, "forward": forward, "backward": lambda: torch.autograd.grad(kept, leaves, upstream, True)}
 
