@@ -10,7 +10,7 @@ from liger_patch.ops.internal import logprob_divergence
 from liger_patch.reference import divergence as reference
 from liger_patch.testing import targets
 from liger_patch.testing.accuracy import assert_matches
-from liger_patch.transformers._divergences import LigerFusedLinearJSD, LigerJSD, LigerKLDIVLoss
+from liger_patch.transformers import LigerFusedLinearJSD, LigerJSD, LigerKLDIVLoss
 from tests.calls import both_passes
 from tests.ops.test_divergence import each_kind, heads, textbook, unfused
 from tests.ops.test_losses import labels_for
