@@ -198,7 +198,7 @@ def test_liger_kernel_came_first(way, imported, monkeypatch, caplog):
     patch(tiny(), strict=True)  # importing it is not applying it
     model = tiny()
     WAYS_OF_LIGER_KERNEL[way](model, monkeypatch)
-    with pytest.raises(RuntimeError, match=r"liger_kernel has patched this model too.*use_liger_kernel=False"):
+    with pytest.raises(RuntimeError, match=r"liger_kernel has patched this model too.*start a new process"):
         patch(model, strict=True)
     patch(model)
     assert "the two do not combine" in caplog.text

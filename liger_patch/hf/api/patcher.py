@@ -5,13 +5,14 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import is_liger_kernel_available
 
 from liger_patch import registry
 from liger_patch.hf.compat import hub_kernels, liger_kernel
 from liger_patch.hf.compat.interception import Interception
+from liger_patch.hf.compat.trainer_flag import TrainerFlag
 from liger_patch.hf.families import Family, decoder_of, find_models, is_supported
-from liger_patch.hf.install import parts, probe, tower, verification
-from liger_patch.hf.install.swap import all_or_nothing
+from liger_patch.hf.install import parts, probe, swap, tower, verification
 from liger_patch.hf.install.verification import Verdict
 from liger_patch.hf.options import TOWER_PARTS, Options, parse
 from liger_patch.hf.plan import forecast, fp8
@@ -43,10 +44,12 @@ def unpatch(model: nn.Module | None = None) -> nn.Module | None:
     if model is not None:
         _undo([each for each, _ in find_models(model)])
         return model
-    living = _living(list(_process_wide))
-    _undo([each for each in living if (record := record_of(each)) and record.process_wide])
+    records = {each: record for each in _living() if (record := record_of(each))}
+    _undo([each for each, record in records.items() if record.process_wide and _process_wide])
     _process_wide.clear()
     _after_building.remove()
+    if not any(map(record_of, records)):
+        _trainer_flag.give_back()
     return None
 
 
@@ -55,7 +58,7 @@ def patch_process(family: Family | None, options: Options) -> None:
 
     One that was patched singly stays as it is.
     """
-    living = _living([family])
+    living = [model for model in _living() if _covers(family, model)]
     single = [model for model in living if (record := record_of(model)) and not record.process_wide]
     skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
     apply([find_models(model)[0] for model in living if model not in skipped], options, process_wide=True)
@@ -64,13 +67,22 @@ def patch_process(family: Family | None, options: Options) -> None:
     _after_building.install()
 
 
+def patch_by_default(options: Options) -> None:
+    """Patch every later model that the program's own one-liners do not cover."""
+    own = dict(_process_wide)
+    _process_wide.clear()
+    _process_wide.update({None: options} | own)
+    _after_building.install()
+    _trainer_flag.take_over()
+
+
 def _post_init(stock: Any, model: Any) -> None:
     stock(model)
     if covering := [options for family, options in _process_wide.items() if _covers(family, model)]:
         apply(find_models(model), covering[-1], process_wide=True)
 
 
-_after_building = Interception(_post_init, "post_init", lambda: [PreTrainedModel])
+_after_building = Interception(_post_init, "post_init", PreTrainedModel)
 
 
 def _covers(family: Family | None, model: Any) -> bool:
@@ -80,7 +92,7 @@ def _covers(family: Family | None, model: Any) -> bool:
 def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool = False) -> None:
     registry.backend()  # a misspelt one should stop the run now, not at its first step
     planned = [_checked_and_placed(model, family, options) for model, family in models]
-    with all_or_nothing(model for model, _ in models):
+    with swap.all_or_nothing(model for model, _ in models):
         for (model, family), (verdict, placements) in zip(models, planned, strict=True):
             lenient, losses = _lenient(model), _losses(model, options, placements)
             parts.remove(model)
@@ -94,6 +106,7 @@ def apply(models: list[tuple[Any, Family]], options: Options, process_wide: bool
                 raise RuntimeError(f"strict=True, but {'; '.join(refused)}")
             for loss in losses:
                 warn_once(loss)
+    _trainer_flag.take_over()
 
 
 def _lenient(model: Any) -> tuple[str, ...]:
@@ -131,16 +144,38 @@ def _losses_in_calls(model: Any) -> dict[str, str]:
 
 
 def _undo(models: list[Any]) -> None:
-    with all_or_nothing(models):
+    with swap.all_or_nothing(models):
         for model in models:
             parts.remove(model)
             hub_kernels.put_back(model)
 
 
-def _living(families: list[Family | None]) -> list[Any]:
-    if not families:
-        return []
+def _living() -> list[Any]:
     gc.collect()
     # By type, since `isinstance` would wake every lazy proxy in the process.
-    models = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
-    return [model for model in models if any(_covers(family, model) for family in families)]
+    return [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
+
+
+def _flag_means_us(model: Any) -> bool:
+    """In a patched process, a model that we cannot serve is still Liger-Kernel's, if that is installed."""
+    modules = list(model.modules())
+    if any(map(record_of, modules)):
+        return True
+    return bool(_process_wide) and (any(map(is_supported, modules)) or not is_liger_kernel_available())
+
+
+def _honour_flag(root: Any, config: dict[str, Any]) -> None:
+    """`liger_kernel_config` changes the options that it names, and the model keeps its others."""
+    models = [model for model in root.modules() if is_supported(model)]
+    if not models:
+        warn_once(f"use_liger_kernel=True does nothing, as {type(root).__name__} is not supported")
+    inner = {module for model in models for module in model.modules() if module is not model}
+    for model in (model for model in models if model not in inner):
+        record = record_of(model)
+        options = parse((vars(record.options) if record else {}) | liger_kernel.options_in(config, model))
+        if record is None or options != record.options:
+            apply(find_models(model), options, process_wide=record is None or record.process_wide)
+
+
+_trainer_flag = TrainerFlag(_flag_means_us, _honour_flag)
+swap.AT_UNPICKLING.append(_trainer_flag.take_over)

@@ -6,27 +6,26 @@ from typing import Any
 
 
 class Interception:
-    """While it is installed, a call to `owner.name(...)` becomes `function(stock, ...)`, for each of the owners."""
+    """While it is installed, a call to `owner.name(...)` becomes `function(stock, ...)`."""
 
-    def __init__(self, function: Callable[..., Any], name: str, owners: Callable[[], list[Any]]) -> None:
-        self.function, self.name, self.owners = function, name, owners
-        self._stock: dict[Any, Any] = {}  # by the wrapper that stands in front of it
+    def __init__(self, function: Callable[..., Any], name: str, owner: Any) -> None:
+        self.function, self.name, self.owner = function, name, owner
+        self.wrapper: Any = None
 
     def install(self) -> None:
-        for owner in self.owners():
-            if (stock := getattr(owner, self.name)) not in self._stock:
-                setattr(owner, self.name, self._wrapper(stock))
+        if self.wrapper is not None:
+            return
+        stock = getattr(self.owner, self.name)
 
-    def remove(self) -> None:
-        """A wrapper that another library has wrapped in turn stays, so `function` has to know when to do nothing."""
-        for owner in self.owners():
-            if (wrapper := getattr(owner, self.name)) in self._stock:
-                setattr(owner, self.name, self._stock[wrapper])
-
-    def _wrapper(self, stock: Any) -> Any:
         @functools.wraps(stock)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return self.function(stock, *args, **kwargs)
 
-        self._stock[wrapper] = stock
-        return wrapper
+        self.wrapper = wrapper
+        setattr(self.owner, self.name, wrapper)
+
+    def remove(self) -> None:
+        """A wrapper that has been wrapped in turn stays, so `function` has to know when to do nothing."""
+        if getattr(self.owner, self.name) is self.wrapper:
+            setattr(self.owner, self.name, self.wrapper.__wrapped__)
+            self.wrapper = None

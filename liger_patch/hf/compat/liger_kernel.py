@@ -1,4 +1,4 @@
-"""Noticing that Liger-Kernel, the other package, has been applied to a model as well."""
+"""Liger-Kernel, the other package: noticing that it has been applied to a model as well, and reading its config."""
 
 import sys
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from liger_patch.hf.compat import trl
 from liger_patch.hf.compat.classes import stock_class
 from liger_patch.hf.compat.provenance import callees
 
 REASON = "liger_kernel has patched the model too; use only one of the two"
 EXPLANATION = (
     "liger_kernel has patched this model too, and the two do not combine; remove its apply_liger_kernel_to_* call "
-    "or its Auto class, set use_liger_kernel=False in the trainer, and start a new process"
+    "or its Auto class, patch the model before a trainer with use_liger_kernel=True trains it, and start a new process"
 )
 
 
@@ -32,3 +33,13 @@ def is_applied(model: nn.Module) -> bool:
 
 def owns(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).startswith("liger_kernel.")
+
+
+def options_in(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Our options in a trainer's `liger_kernel_config`."""
+    ignored = ["relu_squared"]  # Liger-Kernel's switch for a family that we lack
+    if trl.has_head(model):
+        ignored.append(
+            "fused_linear_cross_entropy"
+        )  # TRL sets it to False to protect its head, which we leave in place
+    return {name: value for name, value in config.items() if name not in ignored}

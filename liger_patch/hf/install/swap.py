@@ -7,7 +7,7 @@ deepcopy, DataParallel's replicas and transformers' re-kernelizing, and it can b
 import contextlib
 import functools
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -52,6 +52,7 @@ MEMBERS: dict[str, Any] = {
 }
 # A role, followed by its settings. Pickles hold it, so the settings are plain values and a new one needs a default.
 Recipe = tuple[str, *tuple[Hashable, ...]]
+AT_UNPICKLING: list[Callable[[], None]] = []  # a pickle may bring a patched model into a process that never patched
 
 
 def attach(module: nn.Module, recipe: Recipe) -> None:
@@ -125,4 +126,6 @@ def _while_unchanged(ours: Any, code: CodeGuard) -> Any:
 
 def blank(stock: Any, recipe: Recipe) -> nn.Module:
     """What unpickling and `deepcopy` fill with a module's attributes."""
+    for action in AT_UNPICKLING:
+        action()
     return object.__new__(_subclass(stock, recipe))

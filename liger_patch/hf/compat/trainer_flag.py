@@ -1,0 +1,56 @@
+"""`Trainer`'s `use_liger_kernel`, which TRL's trainers inherit. It is read in two places.
+
+`train()` hands the model to Liger-Kernel, and an evaluation step adds that package's `skip_logits` to the inputs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from liger_patch.hf.compat.interception import Interception
+from liger_patch.importing import when_imported
+
+
+class TrainerFlag:
+    """While it is taken over, the flag goes to `honour(model, liger_kernel_config)` for each model that `is_ours`."""
+
+    def __init__(self, is_ours: Callable[[Any], bool], honour: Callable[[Any, dict[str, Any]], None]) -> None:
+        self.is_ours, self.honour = is_ours, honour
+        self.taken = False
+        self._interceptions: list[Interception] | None = None
+
+    def take_over(self) -> None:
+        self.taken = True
+        if self._interceptions is None:
+            self._interceptions = []
+            when_imported("transformers.trainer", self._intercept)  # importing it takes seconds, and brings PEFT
+        for each in self._interceptions:
+            each.install()
+
+    def give_back(self) -> None:
+        self.taken = False
+        for each in self._interceptions or ():
+            each.remove()
+
+    def _intercept(self, module: Any) -> None:
+        self._interceptions = [
+            Interception(self._apply, "apply_liger_kernel", module),
+            Interception(self._prediction_step, "prediction_step", module.Trainer),
+        ]
+        if self.taken:
+            self.take_over()
+
+    def _apply(self, stock: Any, model: Any, kernel_config: dict[str, Any] | None) -> None:
+        if self.is_ours(model):
+            self.honour(model, kernel_config or {})
+        else:
+            stock(model, kernel_config)
+
+    def _prediction_step(self, stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Our logits are only formed when read, and label smoothing or a user's own loss has to read them."""
+        if not (trainer.args.use_liger_kernel and self.is_ours(trainer.model)):
+            return stock(trainer, *args, **kwargs)
+        trainer.args.use_liger_kernel = False
+        try:
+            return stock(trainer, *args, **kwargs)
+        finally:
+            trainer.args.use_liger_kernel = True
