@@ -130,6 +130,7 @@ OPTIM = {
     "use_in": "(trainer)",
 }
 COMMANDS = {
+    "run": "[options] [-m] PROGRAM [ARGS ...]",  # a flag for each of OPTIONS
     "check": "[-h] [--fresh] [--layers N] [--length N] [--dtype {float32,bfloat16,float16}] [--json] MODEL",
     "env": "[-h] [--json]",
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import math
 import sys
@@ -9,12 +10,14 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from liger_patch.cli import check, environment, text
+from liger_patch.cli import check, environment, run, text
 from liger_patch.cli.check import OK, UNFINISHED
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    if args.command == "run":
+        run.run(args)
     with contextlib.redirect_stdout(sys.stderr):  # libraries print too
         try:
             status, result = check.run(args) if args.command == "check" else (OK, environment.describe())
@@ -31,13 +34,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="liger-patch", description="Try liger_patch on your own model and machine.")
+    parser = argparse.ArgumentParser(prog="liger-patch", description="Run a program patched, or check a model first.")
+    parser.add_argument("--version", action="version", version=f"liger-patch {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
+    run.add_parser(commands)
     checking = check.add_parser(commands)
     env = commands.add_parser("env", help="print what a bug report needs", allow_abbrev=False)
     for command in (checking, env):
         command.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("liger-patch")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed: run from a checkout)"
 
 
 def _finite(value: Any) -> Any:

@@ -1,34 +1,37 @@
-"""The options that `patch`, `AutoLigerModel` and the one-liners share."""
+"""The options that `patch`, `AutoLigerModel` and the one-liners share. It imports the standard library alone."""
 
 import difflib
 import math
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
 LAYER_PARTS = ("rope", "attention", "rms_norm", "mlp")  # the fused layer stands in for these
 
 
 @dataclass(frozen=True)
 class Options:
-    rope: bool = True
-    cross_entropy: bool = False
-    fused_linear_cross_entropy: bool = True
-    rms_norm: bool = True
-    swiglu: bool = True  # two names for one switch, as a config may choose either activation
-    geglu: bool = True
-    attention: bool = True
-    softmax: bool = True
-    strict: bool = False
-    attention_normalizer: str = "softmax"
-    padding_free: bool | str = True
-    lora: bool = True
-    cuda_graphs: bool = True
-    fast_generate: bool = True
-    softplus: bool = True
-    shared_prefix: bool = True
-    layer_norm: bool = True
-    activation_memory: str | float | None = None
-    fp8: bool = False
+    """`liger-patch run` makes its flags and their help from this table."""
+
+    rope: Annotated[bool, "the rotary embedding"] = True
+    cross_entropy: Annotated[bool, "our loss on full logits, where the fused one is off"] = False
+    fused_linear_cross_entropy: Annotated[bool, "the head and the loss, without full logits"] = True
+    rms_norm: Annotated[bool, "RMSNorm"] = True
+    # Two names for one switch, as a config may choose either activation.
+    swiglu: Annotated[bool, "the gated MLP and the experts"] = True
+    geglu: Annotated[bool, "another name for swiglu"] = True
+    attention: Annotated[bool, "our attention in place of the one that the model was loaded with"] = True
+    softmax: Annotated[bool, "softmax in routers, and where attention's scores are formed"] = True
+    strict: Annotated[bool, "raise where the set-up forces a slower path"] = False
+    attention_normalizer: Annotated[str, "softmax, or sparsemax, which changes the model"] = "softmax"
+    padding_free: Annotated[bool | str, "skip the padding: true, false or always"] = True
+    lora: Annotated[bool, "PEFT's LoRA inside the fused layer"] = True
+    cuda_graphs: Annotated[bool, "CUDA graphs, in training and in generation"] = True
+    fast_generate: Annotated[bool, "our loop inside generate()"] = True
+    softplus: Annotated[bool, "the hybrids' decay gate"] = True
+    shared_prefix: Annotated[bool, "compute a prefix once for the rows that share it"] = True
+    layer_norm: Annotated[bool, "LayerNorm in vision towers"] = True
+    activation_memory: Annotated[str | float | None, "under checkpointing: auto, offload, or the GiB to keep"] = None
+    fp8: Annotated[bool, "the layers' matmuls in FP8, which changes results"] = False
 
     @property
     def parts(self) -> tuple[str, ...]:
