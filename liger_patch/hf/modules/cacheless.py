@@ -155,8 +155,8 @@ def _restored(output: Any, batch: Batch, on_lost_gradient: Any) -> Any:
         output["hidden_states"] = tuple(
             x if x is None else output.last_hidden_state if x is last else restore(x) for x in output.hidden_states
         )
-    if output.get("router_logits") is not None:
-        output["router_logits"] = tuple(restore(x[None]).flatten(0, 1) for x in output.router_logits)
+    if output.get("router_logits") is not None:  # copies, as FSDP warns of an output that is a view
+        output["router_logits"] = tuple(restore(x[None]).flatten(0, 1).clone() for x in output.router_logits)
     return output
 
 
