@@ -110,4 +110,4 @@ def assert_as_accurate(ours, stock, exact):
         return torch.stack([(run[name].float() - exact[name]).norm() / exact[name].norm() for name in names]).norm()
 
     assert 0 < error(stock) < 0.5 and error(ours) <= 2 * error(stock), (error(ours), error(stock))
-    assert ours["loss"].item() == pytest.approx(exact["loss"].item(), rel=0.01)
+    assert ours["loss"].tolist() == pytest.approx(exact["loss"].tolist(), rel=0.01)

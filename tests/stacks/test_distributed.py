@@ -53,7 +53,13 @@ def run_ranks(tmp_path, pytestconfig):
 
 @on_cpus
 def test_two_ranks_on_cpus(run_ranks):
-    run_ranks(2, "gloo", "dense", "graphs")
+    run_ranks(2, "gloo", "dense", "graphs", "paths:quick", "trainers:quick")
+
+
+@on_cpus
+@pytest.mark.exhaustive
+def test_every_path_and_trainer_on_two_ranks(run_ranks):
+    run_ranks(2, "gloo", "paths:rest", "trainers:rest")
 
 
 @pytest.mark.gpu

@@ -18,6 +18,10 @@ WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, VOCABULARY)
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
+    keep_offline(monkeypatch)
+
+
+def keep_offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # TRL would send telemetry
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     # datasets 5.2 cannot pickle a table of pyarrow 27 to name it.

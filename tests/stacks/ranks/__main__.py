@@ -1,7 +1,7 @@
 """One rank of test_distributed.py: `python -m tests.stacks.ranks FOLDER BACKEND SELECTION ...`.
 
-A selection is a file of this folder, for its `CASES`, or `file:REPEATS`, or `file:the name of one case`. A case runs
-stock and then patched, and its fault is written down.
+A selection is a file of this folder, for all its `CASES`; `file:quick` for those that its `QUICK` names; `file:rest`
+for the others; or `file:the name of one case`. A case runs stock and then patched, and its fault is written down.
 """
 
 import importlib
@@ -20,8 +20,10 @@ from tests.stacks.ranks.common import FOLDER
 
 def selected(selection):
     file, _, name = selection.partition(":")
-    found = vars(importlib.import_module(f"tests.stacks.ranks.{file}"))
-    return found.get(name or "CASES") or {name: (found["CASES"] | found.get("REPEATS", {}))[name]}
+    module = importlib.import_module(f"tests.stacks.ranks.{file}")
+    if name in ("quick", "rest"):
+        return {each: case for each, case in module.CASES.items() if (each in module.QUICK) == (name == "quick")}
+    return {name: module.CASES[name]} if name else module.CASES
 
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

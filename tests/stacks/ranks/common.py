@@ -43,11 +43,12 @@ def train(model, optimizer, backward=torch.Tensor.backward, batches=None):
         found |= {f"{name}, step {step}": x for name, x in gradients_of(model).items()}
         optimizer.step()
         optimizer.zero_grad()
-    return {"loss": torch.stack([whole(each).float() for each in losses])} | found
+    # The mean loss over no label is NaN, which should count as equal to stock's.
+    return {"loss": torch.stack([whole(each).float() for each in losses]).nan_to_num(-1)} | found
 
 
 def gradients_of(model):
-    return {name: whole(x) for name, x in gradients(model).items() if x is not None}
+    return {name.removeprefix("module."): whole(x) for name, x in gradients(model).items() if x is not None}
 
 
 def moved(model, before):
@@ -55,6 +56,14 @@ def moved(model, before):
         if isinstance(module, FSDPModule):
             module.reshard()
     return {name: after - before[name] for name, after in weights(model).items()}
+
+
+def saved_on_each_rank(model, name):
+    """`save_pretrained` writes on one rank only."""
+    (folder := FOLDER / f"{name}{dist.get_rank()}").mkdir(exist_ok=True)
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    return folder
 
 
 def sgd(model, rate=0.5):

@@ -31,7 +31,17 @@ from tests.stacks.common import (
     weights,
     whole,
 )
-from tests.stacks.ranks.common import FOLDER, fresh_accelerate, moved, sgd, share, train, under_ddp, under_fsdp
+from tests.stacks.ranks.common import (
+    FOLDER,
+    fresh_accelerate,
+    moved,
+    saved_on_each_rank,
+    sgd,
+    share,
+    train,
+    under_ddp,
+    under_fsdp,
+)
 from tests.support import ON_GPU
 
 
@@ -137,11 +147,7 @@ def fsdp_casting_its_outputs():
 
 def loaded_distributed(**sizes):
     """Through `from_pretrained`, so that the model is patched when it is already sharded."""
-    folder = FOLDER / f"model{dist.get_rank()}"
-    model = small("qwen3", num_key_value_heads=2)
-    folder.mkdir(exist_ok=True)
-    model.config.save_pretrained(folder)
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")  # `save_pretrained` writes on one rank only
+    folder = saved_on_each_rank(small("qwen3", num_key_value_heads=2), "model")
 
     def load(auto):
         return auto.from_pretrained(folder, distributed_config=DistributedConfig(**sizes), attn_implementation="eager")
