@@ -14,6 +14,7 @@ from liger_patch import cli, patch, report
 from liger_patch.engine.batch import Batch
 from liger_patch.hf.check import comparison, loading, timing
 from liger_patch.hf.check.routing import Routing, choosing
+from liger_patch.hf.check.setup import Setup, build
 from liger_patch.hf.check.workload import Workload, padding
 from tests.hf.models import config_for, tiny
 from tests.support import BF16, DEVICE, FP32, ON_GPU, tensor
@@ -162,7 +163,7 @@ def test_a_multimodal_model_is_cut_and_fed_text_alone(tmp_path, monkeypatch):
     config = AutoConfig.for_model("gemma3", text_config=config_for("gemma3_text").to_dict(), vision_config=vision)
     config.image_token_index = 5
     config.save_pretrained(tmp_path)
-    model, *_ = loading.load(str(tmp_path), False, 1, torch.device(DEVICE), FP32)
+    model, _ = build(Setup(str(tmp_path), layers=1), torch.device(DEVICE), FP32, [])
     assert len(model.model.language_model.layers) == 1
     assert 5 not in Workload(model, padding(200, left=True)).inputs["input_ids"]
     (found,) = comparison.compare(model, 12, FP32, [], print)
@@ -222,7 +223,7 @@ def test_a_hybrid_is_not_cut_before_its_first_attention(tmp_path):
     config = models.config_for("qwen3_next", models.Sizes(vocabulary=64, hidden=32, heads=2, head_size=16, window=5))
     config.layer_types, config.num_hidden_layers = ["linear_attention", "full_attention", "linear_attention"], 3
     config.save_pretrained(tmp_path)
-    model, _, notes = loading.load(str(tmp_path), False, 1, torch.device(DEVICE), FP32)
+    model, _ = build(Setup(str(tmp_path), layers=1), torch.device(DEVICE), FP32, notes := [])
     assert len(model.model.layers) == 2 and "2 layers were kept, not 1" in notes[0]
 
 

@@ -19,7 +19,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         epilog="Exit status: 0 match, 1 mismatch, 2 bad usage, 3 the check could not finish.",
         allow_abbrev=False,
     )
-    check.add_argument("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+    check.add_argument(
+        "model", metavar="MODEL", help="a model or a PEFT adapter: a hub name, a folder or a config file"
+    )
     check.add_argument("--fresh", action="store_true", help="read the config alone, and use random weights")
     check.add_argument("--layers", type=_at_least(1), metavar="N", help="keep only the first N layers")
     check.add_argument(
@@ -30,6 +32,16 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         choices=("float32", "bfloat16", "float16"),
         help="the dtype you train in (default: bfloat16 on a GPU, float32 on a CPU)",
     )
+    tuning = check.add_argument_group("adapters and 4 bits")
+    tuning.add_argument("--lora", action="store_true", help="train fresh LoRA on the linears and the experts")
+    tuning.add_argument("--lora-rank", type=_at_least(1), metavar="N", help="its rank (default: 16); implies --lora")
+    tuning.add_argument(
+        "--4bit",
+        dest="four_bit",
+        action="store_true",
+        help="load the weights in NF4, as QLoRA does; implies --lora unless MODEL is an adapter",
+    )
+    tuning.add_argument("--base", metavar="MODEL", help="an adapter's base model, in place of the one that it names")
     return check
 
 
@@ -54,8 +66,9 @@ def run(args: argparse.Namespace) -> tuple[int, dict[str, Any]]:
         from liger_patch.hf import check
     except Exception as error:
         return UNFINISHED, {"error": f"importing failed with {type(error).__name__}: {error}; see `liger-patch env`"}
+    setup = check.Setup(args.model, args.fresh, args.layers, args.base, args.lora, args.lora_rank, args.four_bit)
     try:
-        result = check.run(args.model, args.fresh, args.layers, args.length, args.dtype, progress)
+        result = check.run(setup, args.length, args.dtype, progress)
     except check.BadInput as error:
         return BAD_USAGE, {"error": str(error)}
     except check.Unfinished as error:

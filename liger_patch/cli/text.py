@@ -13,7 +13,7 @@ def of_environment(sections: dict[str, dict[str, Any]]) -> str:
 
 def of_check(result: dict[str, Any]) -> str:
     blocks = [
-        "{model}: {layers} layers, {parameters:,} parameters, {weights} weights".format_map(result),
+        _model(result),
         result["report"],
         *map(_comparison, result["comparisons"]),
         _step(result["step"]) if result["step"] else "",
@@ -21,6 +21,16 @@ def of_check(result: dict[str, Any]) -> str:
         _verdict(result),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _model(result: dict[str, Any]) -> str:
+    line = "{layers} layers, {parameters:,} parameters, {weights} weights".format_map(result)
+    line = f"{result['base_model'] or result['model']}: {line}" + " in 4 bits" * result["four_bit"]
+    if not (adapter := result["adapter"]):
+        return line
+    name = f"{result['model']}: " if result["base_model"] else ""
+    kind = adapter["type"] + (f" of rank {adapter['rank']}" if adapter["rank"] else "")
+    return f"{line}\n{name}{kind}, {adapter['parameters']:,} trained parameters, {adapter['weights']} weights"
 
 
 def _comparison(comparison: dict[str, Any]) -> str:

@@ -8,24 +8,23 @@ import torch
 
 from liger_patch import registry
 from liger_patch.hf import patch, report, unpatch
-from liger_patch.hf.check import comparison, loading, timing
+from liger_patch.hf.check import comparison, timing
 from liger_patch.hf.check.errors import BadInput, Unfinished, is_out_of_memory
+from liger_patch.hf.check.setup import Setup, build
 
-__all__ = ["BadInput", "Unfinished", "run"]
+__all__ = ["BadInput", "Setup", "Unfinished", "run"]
 
 
-def run(
-    source: str, fresh: bool, layers: int | None, length: int | None, dtype: str | None, progress: Callable[[str], None]
-) -> dict[str, Any]:
+def run(setup: Setup, length: int | None, dtype: str | None, progress: Callable[[str], None]) -> dict[str, Any]:
     """What the command prints, as plain values."""
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     dtype, length = dtype or ("bfloat16" if on_gpu else "float32"), length or (512 if on_gpu else 64)
-    precision = getattr(torch, dtype)
+    precision, layers, notes = getattr(torch, dtype), setup.layers, list[str]()
     _refuse_bad_backend(device, precision)
     try:
-        progress(f"loading {source}")
-        model, fresh, notes = loading.load(source, fresh, layers, device, precision)
+        progress(f"loading {setup.source}")
+        model, made_of = build(setup, device, precision, notes)
         progress("patching")
         parts = report(patch(model))
         unpatch(model)
@@ -36,18 +35,17 @@ def run(
             raise
         fewer = f"Keep fewer layers, as with --layers {(layers or 8) // 2}, or lower" if layers != 1 else "Lower"
         raise Unfinished(
-            "out of memory. The check keeps the weights in float32 on the device, and their gradients on the host: "
-            f"4 bytes a parameter on each. {fewer} --length from {length}"
+            "out of memory. The check keeps the weights on the device, in float32 unless they have 4 bits, and the "
+            f"gradients on the host. {fewer} --length from {length}"
         ) from error
     running = {entry.implementation for entry in parts.entries if entry.modules}
     if not running:
         notes.append("every part was left alone, so stock was compared with itself")
     return {
-        "model": source,
-        "class": type(model).__name__,
-        "weights": "fresh" if fresh else "pretrained",
+        "model": setup.source,
+        **made_of,
         "layers": model.config.get_text_config().num_hidden_layers,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": model.num_parameters(),
         "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
         "dtype": dtype,
         "length": length,

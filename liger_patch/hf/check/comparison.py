@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ def _on_batch(
             control = reference.errors(reference.routing() if pinned else Routing(work.real))
         if not control.finite():
             raise Unfinished(f"the stock model's loss or gradients are not finite in {name}; try another --dtype")
-        return verdict.judge(name, ours, control, len(list(work.model.parameters())))
+        return verdict.judge(name, ours, control, sum(each.requires_grad for each in work.model.parameters()))
 
     with _in_float32(work.model):
         progress("reference: stock, float32")
@@ -126,10 +127,16 @@ def _step(work: Workload, routing: Routing, take: Callable[[str, Tensor], None])
 def _in_float32(model: Any) -> Iterator[None]:
     """Widening is exact, so there is no need for a copy. `model.to` would also round what was loaded in float32."""
     halves = (torch.float16, torch.bfloat16)
-    narrow = [(each, each.dtype) for each in (*model.parameters(), *model.buffers()) if each.dtype in halves]
-    for tensor, _ in narrow:
-        tensor.data = tensor.data.float()
-    yield
+    # 4-bit codes may be stored as 16-bit floats. They stay, and the dtypes that they are expanded to change.
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not hasattr(each, "quant_state")]
+    narrow = [(each, each.dtype) for each in tensors if each.dtype in halves]
+    with contextlib.ExitStack() as settings:
+        for linear in (each for each in model.modules() if hasattr(each, "quant_state")):
+            settings.enter_context(mock.patch.object(linear, "compute_dtype", torch.float32))
+            settings.enter_context(mock.patch.object(linear.weight.quant_state, "dtype", torch.float32))
+        for tensor, _ in narrow:
+            tensor.data = tensor.data.float()
+        yield
     for tensor, dtype in narrow:
         tensor.data = tensor.data.to(dtype)
 

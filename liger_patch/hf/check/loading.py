@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from liger_patch.hf import report
-from liger_patch.hf.check.errors import BadInput, is_out_of_memory
+from liger_patch.hf.check.errors import BadInput, as_bad_input
 
 # The end of a class's name -> the Auto table that has its kind.
 _TABLES = {
@@ -18,54 +18,80 @@ _TABLES = {
 }
 
 
-def load(
-    source: str, fresh: bool, layers: int | None, device: torch.device, dtype: torch.dtype
-) -> tuple[Any, bool, list[str]]:
-    """The model in training mode, whether its weights are fresh, and notes for the user."""
-    config, path = _read_config(source), Path(source)
-    weightless = path.is_dir() and not any([*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")])
-    fresh = fresh or path.is_file() or weightless
-    if vars(config).pop("quantization_config", None) and not fresh:
-        raise BadInput(
-            f"{source} is quantised, and the reference needs float32 weights; --fresh checks its architecture"
-        )
-    cls = _model_class(config)
-    if isinstance(config.get_text_config(), cls.config_class):
-        config = config.get_text_config()
-    text = config.get_text_config()
-    notes = []
-    if layers and layers < (least := _through_first_attention(text)):
-        notes.append(f"{least} layers were kept, not {layers}, so that one of them has attention")
-        layers = least
-    cut = layers is not None and layers < getattr(text, "num_hidden_layers", 0)
-    if layers and cut:
-        _keep_first(text, layers)
-    settings = {"dtype": dtype, "attn_implementation": "eager"}
-    _refuse_unsupported(cls, config, settings)
-    if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
-        config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
-    torch.manual_seed(0)
-    if fresh:
-        model = _fresh(cls, config, device, settings)
-    else:
-        model, made_up = _pretrained(cls, source, config, cut, settings)
+class Base:
+    """A model without adapters, before its weights are read."""
+
+    def __init__(self, source: str, config: Any, fresh: bool, four_bit: bool) -> None:
+        self.source, self.config, self.is_cut, path = source, config, False, Path(source)
+        self.fresh = fresh or (path.exists() and not has_weights(path))
+        stored = vars(config).pop("quantization_config", None) or {}
+        self.stored_in_four_bits = stored if stored.get("load_in_4bit") else {}
+        self.four_bit = four_bit or bool(self.stored_in_four_bits and not self.fresh)
+        if stored and not (self.stored_in_four_bits or self.fresh):
+            raise BadInput(
+                f"{source} is quantised in another way than bitsandbytes' 4 bits; --fresh checks its architecture"
+            )
+
+    def load(self, layers: int | None, device: torch.device, dtype: torch.dtype, notes: list[str]) -> Any:
+        cls, config = _model_class(self.config), self.config
+        if isinstance(config.get_text_config(), cls.config_class):
+            config = config.get_text_config()
+        text = config.get_text_config()
+        if layers and layers < (least := _through_first_attention(text)):
+            notes.append(f"{least} layers were kept, not {layers}, so that one of them has attention")
+            layers = least
+        if layers and layers < getattr(text, "num_hidden_layers", 0):
+            _keep_first(text, layers)
+            self.is_cut = True
+        settings = {"dtype": dtype, "attn_implementation": "eager"}
+        _refuse_unsupported(cls, config, settings)
+        if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
+            config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
+        torch.manual_seed(0)
+        quantised = self._in_four_bits(config, device, dtype) if self.four_bit else {}
+        if self.fresh:
+            model = _fresh(cls, config, device, settings)
+            if not quantised:
+                return model
+            # transformers quantises only while it loads.
+            return cls.from_pretrained(
+                None, config=config, state_dict=model.cpu().state_dict(), use_kernels=False, **settings | quantised
+            )
+        model, made_up = _pretrained(cls, self.source, config, self.is_cut, settings | quantised)
         if made_up:
             notes.append(f"{len(made_up)} weights, such as {made_up[0]}, are not the checkpoint's")
-    return model.to(device).train(), fresh, notes
+        return model if quantised else model.to(device)
+
+    def _in_four_bits(self, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """Arguments for `from_pretrained`: QLoRA's usual format, unless the checkpoint has its own."""
+        usual = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        chosen = (self.stored_in_four_bits or usual) | {"bnb_4bit_compute_dtype": dtype}
+        quantisation, placing = transformers.BitsAndBytesConfig.from_dict(chosen), {"device_map": {"": device}}
+        if self.stored_in_four_bits and not self.fresh:
+            config.quantization_config = quantisation.to_dict()
+            return placing
+        return placing | {"quantization_config": quantisation}
 
 
-def _read_config(source: str) -> Any:
+def has_weights(folder: Path) -> bool:
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")] if folder.is_dir() else []
+    return any(not file.name.startswith("adapter_") for file in files)
+
+
+def can_be_on_the_hub(source: str) -> bool:
     path = Path(source)
-    can_be_on_the_hub = not (path.is_absolute() or source.startswith(".") or path.suffix == ".json")
-    if not source or not (can_be_on_the_hub or path.exists()):
+    return bool(source) and not (path.exists() or path.is_absolute() or source[0] == "." or path.suffix == ".json")
+
+
+def read_config(source: str) -> Any:
+    path = Path(source)
+    if not source or not (can_be_on_the_hub(source) or path.exists()):
         raise BadInput(f"{source!r} does not exist; expected a hub name, a folder or a config.json")
     if path.is_dir() and not (path / "config.json").exists():
-        hint = "; for an adapter, check its base model" if (path / "adapter_config.json").exists() else ""
-        raise BadInput(f"the folder {source!r} has no config.json{hint}")
-    try:
+        wanted = "adapter_config.json" if any(path.glob("adapter_model.*")) else "config.json"
+        raise BadInput(f"the folder {source!r} has no {wanted}")
+    with as_bad_input(f"cannot read a config from {source!r}"):
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the hub, the JSON reader and each config's validators have their own kinds
-        raise BadInput(f"cannot read a config from {source!r}: {error}") from error
 
 
 def _model_class(config: Any) -> Any:
@@ -126,15 +152,11 @@ def _pretrained(cls: Any, source: str, config: Any, cut: bool, settings: dict[st
     verbosity = transformers.logging.get_verbosity()
     if cut:  # it would list every weight of the layers that were cut
         transformers.logging.set_verbosity_error()
+    # Hub kernels are not stock's maths. Tables with a slice for each layer change their shape with a cut.
+    settings = settings | {"use_kernels": False, "ignore_mismatched_sizes": cut, "output_loading_info": True}
     try:
-        # Hub kernels are not stock's maths. Tables with a slice for each layer change their shape with a cut.
-        model, info = cls.from_pretrained(
-            source, config=config, use_kernels=False, ignore_mismatched_sizes=cut, output_loading_info=True, **settings
-        )
-    except Exception as error:  # the hub, safetensors and a shape that is not the config's have their own kinds
-        if is_out_of_memory(error):
-            raise
-        raise BadInput(f"cannot load the weights of {source!r}: {error}; --fresh needs none") from error
+        with as_bad_input(f"cannot load the weights of {source!r}", "--fresh needs none"):
+            model, info = cls.from_pretrained(source, config=config, **settings)
     finally:
         transformers.logging.set_verbosity(verbosity)
     return model, sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])

@@ -19,7 +19,7 @@ class Workload:
         ordinary = torch.tensor(sorted(set(range(min(text.vocab_size, _ORDINARY_TOKENS))) - _special_tokens(model)))
         tokens = ordinary[torch.randint(len(ordinary), real.shape, generator=generator)]
         # Only a classifier looks for the pad token. Its embedding is often zero, which could hide a leak.
-        if type(model).__name__.endswith("ForSequenceClassification"):
+        if any(type(each).__name__.endswith("ForSequenceClassification") for each in model.modules()):
             tokens = tokens.masked_fill(~real, text.pad_token_id)
         inputs = {"input_ids": tokens, "attention_mask": real.long()}
         if model.get_output_embeddings() is not None:
