@@ -34,10 +34,9 @@ class LigerRMSNorm(nn.Module):
         self.in_place, self.row_mode, self.elementwise_affine = in_place, row_mode, elementwise_affine
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, cast_first = hidden_states, self.casting_mode == "llama"
-        return ops.rms_norm(x, self.weight, self.variance_epsilon, offset=self.offset, cast_first=cast_first).to(
-            x.dtype
-        )
+        eps, cast_first = self.variance_epsilon, self.casting_mode == "llama"
+        normed = ops.rms_norm(hidden_states, self.weight, eps, offset=self.offset, cast_first=cast_first)
+        return normed.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         width = "no weight" if self.weight is None else len(self.weight)

@@ -13,7 +13,7 @@ from tests.hf.models import tiny
 from tests.liger_names.record import FILE, describe
 
 SIGNATURES = json.loads(FILE.read_text())
-VERSION, PUBLIC = SIGNATURES.pop("version"), SIGNATURES.pop("public")
+_, PUBLIC = SIGNATURES.pop("version"), SIGNATURES.pop("public")
 LACKING = [name for name in PUBLIC if name not in transformers.__all__]
 ONE_LINERS = [name for name in transformers.__all__ if name.startswith("apply_")]
 
