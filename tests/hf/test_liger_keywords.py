@@ -13,9 +13,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from liger_patch import patch, report
+from liger_patch.hf.families import FAMILIES
+from tests.hf import test_families
 from tests.hf.models import assert_same, batch, config_for, gradients, padded, tiny, with_lora
 from tests.hf.test_head import computed  # noqa: F401
-from tests.support import DEVICE, exhaustive
+from tests.support import DEVICE, ON_GPU, exhaustive
 
 BOTH = {"return_token_accuracy": True, "return_predicted_tokens": True}
 
@@ -47,6 +49,20 @@ def test_accuracy_and_predictions_come_without_logits(family, computed, fused): 
     (output.loss + plain.loss).backward()
     assert_same({"loss": output.loss} | gradients(model), {"loss": plain.loss} | gradients(stock))
     assert not computed and fused == [28, 28]  # the padding was dropped too
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_answers_and_keeps_its_other_outputs(family, backend):
+    backend("triton" if ON_GPU else "torch")
+    stock = test_families.tiny(family)
+    model, inputs = patch(copy.deepcopy(stock)), test_families.with_images(stock, padded((14, 9)))
+    output, plain = model(**inputs, **BOTH, skip_logits=True), stock(**inputs)
+    targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=-100)
+    assert torch.equal(output.predicted_tokens, plain.logits.argmax(-1).where(targets != -100, -1).flatten())
+    assert set(output) == {*plain, "token_accuracy", "predicted_tokens"} - {"logits"}
+    torch.testing.assert_close(output.loss, plain.loss)
+    assert len(model(**inputs, **BOTH, skip_logits=True, return_dict=False)) == len(plain) + 2
 
 
 def with_a_loss_of_its_own(model):
