@@ -26,12 +26,12 @@ from liger_patch.engine.run import Positions
 from liger_patch.ops.internal import first_order_only
 
 # Tokens times one layer's weights. Above this an H100 takes longer over a layer than Python takes to launch it.
-MOST_WORK = 1e11
-RECOMPUTED_ADAPTERS = 4  # times as much for a checkpointed layer with adapters, which has that many more launches
-RECOMPUTED_DELTA_ADAPTERS = 6  # for such a layer of a hybrid, which has more still
+MOST_WORK = 1.4e11
+RECOMPUTED_ADAPTERS = 3  # times as much for a checkpointed layer with adapters, which has that many more launches
+RECOMPUTED_DELTA_ADAPTERS = 4.5  # for such a layer of a hybrid, which has more still
 USUAL_EXPERTS = 8  # of a stack of them, that one token takes
 MOST_POOLS = 3  # for passes that share one backward pass, such as an anchor's, a positive's and a negative's
-MOST_GRADIENT_BYTES = 2**25  # of one layer, as they are copied twice on their way out of a graph
+MOST_GRADIENT_BYTES = 2**27  # of one layer, as they are copied twice on their way out of a graph
 MOST_RESTARTS = 4
 WELL_USED = 100  # passes, after which graphs have paid for the restarts before them
 _WATCHED = "the decoder skipped a layer, or changed its hidden states between two; patch with cuda_graphs=False"
@@ -68,7 +68,7 @@ class TrainingGraphs:
             if self.restarts == MOST_RESTARTS:
                 self.given_up = "the calls kept changing in kind or size, or the parameters kept moving"
 
-    def claim(self, size: Size, budget: Budget | None) -> "_Claim | None":
+    def claim(self, size: Size, budget: Budget | None) -> "Claim | None":
         """The graphs of this size, for as long as the claim lives. None if all are in use, or none can be had."""
         with self.lock:
             pools = self.captured
@@ -91,8 +91,17 @@ class TrainingGraphs:
             except RuntimeError as error:  # most often no memory for a pool, where plain launches may still fit
                 self.given_up = f"their capture raised {type(error).__name__}"
                 return None
-            claim = _Claim(captured := pools[index], captured.sizes[size], size)
+            claim = Claim(captured := pools[index], captured.sizes[size], size)
             self.captured, captured.claim, captured.passes = pools, weakref.ref(claim), captured.passes + 1
+            return claim
+
+    def lend(self) -> "Claim | None":
+        """The first pool if it is idle, for other graphs that leave nothing in it. Those belong in its `guests`."""
+        with self.lock:
+            if not self.captured or self.captured[0].claim() is not None:
+                return None
+            claim = Claim(self.captured[0], [], Size(0, 0))
+            claim.captured.claim = weakref.ref(claim)
             return claim
 
     def is_busy(self) -> bool:
@@ -149,7 +158,7 @@ class ForwardPass:
             self.span = _Span([x, *call.inputs.values()], [], [], [])
             with torch.no_grad():
                 for buffer, values in zip(layer.inputs.values(), self.span.inputs, strict=True):
-                    _fill(buffer, values)
+                    fill(buffer, values)
         layer.replay_forward()
         self.replayed += 1
         self.span.indices.append(index)
@@ -221,12 +230,11 @@ def _keeps_the_gpu_busy(tokens: int, call: LayerCall) -> bool:
 
 def _are_worth_capturing(templates: list[_Template]) -> bool:
     return templates[-1].is_differentiated and all(
-        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES * _launches(each.call)
-        for each in templates
+        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES for each in templates
     )
 
 
-def _launches(call: LayerCall) -> int:
+def _launches(call: LayerCall) -> float:
     """Roughly, in those of a plain layer."""
     if not (call.recompute and call.layer.adapters):
         return 1
@@ -240,6 +248,7 @@ class _Captured:
         self.templates, self.capacity, self.kept, self.pool = templates, capacity, kept, capture.new_pool()
         self.claim: Callable[[], Any] = lambda: None  # alive while a pass's activations are in the pool
         self.sizes: dict[Size, list[_LayerGraphs]] = {}
+        self.guests: dict[int, Any] = {}
         self.passes = 0
         self.copies: dict[Size, Copies] = {}
         self.inputs = [{name: self._rows_like(x) for name, x in each.inputs.items()} for each in templates]
@@ -279,7 +288,7 @@ class _Captured:
         starts = torch.arange(0, batch * length, length, device=cos.device, dtype=torch.int32)[:, None, None]
         *angles, own = self.positions[kind]
         for buffer, values in zip(angles, (cos, sin), strict=True):
-            _fill(buffer[: size.tokens], values.expand(batch, -1, -1))
+            fill(buffer[: size.tokens], values.expand(batch, -1, -1))
         torch.add(ranges, starts, out=_front(own, (batch, length, 2)))
         if batch * length < size.tokens:
             own[batch * length : size.tokens] = self.unseeing[batch * length : size.tokens]
@@ -339,7 +348,7 @@ class _LayerGraphs:
         return self.shared[key]
 
 
-def _fill(buffer: Tensor, values: Tensor | None) -> None:
+def fill(buffer: Tensor, values: Tensor | None) -> None:
     """The filling is zeros: it sees no key, and adds nothing to any gradient."""
     tokens = 0 if values is None else values.shape[:-1].numel()
     if values is not None:
@@ -354,7 +363,7 @@ def _front(buffer: Tensor, shape: Any) -> Tensor:
 
 
 @dataclass
-class _Claim:
+class Claim:
     captured: _Captured
     layers: list[_LayerGraphs]
     size: Size
@@ -396,7 +405,7 @@ class _Replayed(torch.autograd.Function):
             )
         layers, gradients = [ticket.claim.layers[index] for index in ctx.indices], list[Tensor]()
         for buffer, gradient in zip(layers[-1].output_gradients.values(), upstream, strict=True):
-            _fill(buffer, gradient)
+            fill(buffer, gradient)
         for layer in reversed(layers):  # each leaves its input's gradient where the one before it looks
             if layer.template.is_differentiated:
                 layer.replay_backward()

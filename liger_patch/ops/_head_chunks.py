@@ -55,7 +55,7 @@ def labelled_rows(labels: Tensor, ignore_index: int) -> Tensor:
 def rows_per_chunk(hidden: Tensor, weight: Tensor, trains_weight: bool, backend: str) -> int:
     classes, width = weight.shape
     # A frozen weight has no gradient to pass over for each chunk, so its chunks need only fill the GPU once.
-    most = CHUNK_ROWS if trains_weight else min(CHUNK_ROWS, max(CHUNK_ROWS // 4, CHUNK_ROWS * 1024 // max(width, 1)))
+    most = CHUNK_ROWS if trains_weight else min(CHUNK_ROWS, max(CHUNK_ROWS // 4, CHUNK_ROWS * 512 // max(width, 1)))
     room = CPU_CHUNK_BYTES if backend == "torch" and hidden.is_cpu else CHUNK_BYTES[backend]
     return max(1, min(most, room // (max(classes, 1) * hidden.element_size())))
 

@@ -3,6 +3,7 @@ import torch
 
 from liger_patch.engine import capture
 from liger_patch.engine.call import LayerCall
+from liger_patch.hf.modules import tower_graphs
 from tests.support import ON_GPU
 
 
@@ -21,12 +22,17 @@ def replays(monkeypatch):
 
 
 def count_replays(monkeypatch):
-    """ "step" for each replayed token, and "forward" or "backward" for each pass whose first graph was replayed."""
+    """ "step" for each replayed token, and "forward" or "backward" for each pass whose first graph was replayed.
+
+    A vision tower adds "block" for each of its blocks.
+    """
     names, record = [], capture.capture if ON_GPU else lambda function, pool: torch.no_grad()(function)
     previous = [None]
 
     def counted(function, pool):
         name, replay = getattr(function, "__name__", "step"), record(function, pool)
+        if isinstance(getattr(getattr(function, "func", None), "__self__", None), tower_graphs._Graphs):
+            return lambda: (names.append("block"), replay())
         # The graphs of a pass are captured in the order in which they run.
         first = name != previous[0] if name == "backward" else name == "step" or function.__self__.index == 0
         previous[0] = name

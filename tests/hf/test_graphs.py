@@ -81,7 +81,7 @@ def test_checkpointed_adapters_get_graphs_for_larger_batches(checkpointing, repl
 def test_a_hybrid_gets_them_for_larger_ones_still(model, replayed, replays, monkeypatch):
     stock = with_lora(model())
     weights = sum(each.numel() for each in stock.get_decoder().layers[0].parameters())
-    monkeypatch.setattr(graphs, "MOST_WORK", batch()["input_ids"].numel() * weights / 5)
+    monkeypatch.setattr(graphs, "MOST_WORK", batch()["input_ids"].numel() * weights / 4)
     stock.gradient_checkpointing_enable()
     warmed(stock)(**batch()).loss.backward()
     assert bool(replays) == replayed

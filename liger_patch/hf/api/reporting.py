@@ -144,6 +144,8 @@ class _Describer:
         largest = largest_head(self.model.dtype)
         if part == "attention" and 0 < (wide := sum(each.head_dim > largest for each in ready)) < len(ready):
             remarks.append(f"{wide} with heads over {largest} run on torch")
+        if part == "tower_attn" and _has_replayed_its_tower(self.model):
+            remarks.append("the frozen blocks on CUDA graphs")
         choice = registry.explain(op, self.model.device, self.model.dtype, traits)
         if "triton" in choice.passed_over:
             remarks.append(f"triton {choice.passed_over['triton']}")
@@ -254,6 +256,11 @@ def _about(held: Held, op: str) -> str:
     if op == "offload":
         return f"the inputs of {held.offloaded} of {held.layers} layers went to the host, {size}"
     return f"kept {held.whole} of {held.layers} layers whole and attention's outputs of {held.attention} more, {size}"
+
+
+def _has_replayed_its_tower(model: Any) -> bool:
+    towers = found[0] if (found := find_towers(model)) else ()
+    return any((last := state_of(each).last) and last.replayed_blocks for each in towers)
 
 
 def _in_tower(owner: Any, row: Tower, module: Any) -> Fallback | None:

@@ -20,6 +20,7 @@ from liger_patch.hf.modules.decoder import own_call
 from liger_patch.hf.modules.two_way import Deferred
 from liger_patch.hf.plan import loss
 from liger_patch.hf.plan.call import KEYWORD, Call
+from liger_patch.hf.plan.state import state_of
 from liger_patch.hf.read.inputs import CACHE_NAMES, TOKEN_TYPES, HostInputs, is_given, is_matrix, may_wait_for
 
 _BUILDERS = ("create_masks_for_generate", "create_masks_for_vision_model")
@@ -54,7 +55,11 @@ def members(stock: Any) -> dict[str, Any]:
             call.embedded_ids = ids
         elif is_matrix(ids) and may_wait_for(ids):
             twin = _counting_on_the_host(self, call, arguments)
-            output = deferring(twin, *args, **kwargs)
+            call.lend_pool = state_of(decoder).graphs.lend if decoder.training and torch.is_grad_enabled() else None
+            try:
+                output = deferring(twin, *args, **kwargs)
+            finally:
+                call.lend_pool = None  # a checkpoint keeps the call, and must not keep the graphs
             if "rope_deltas" in vars(twin):  # which a later call on the cache reads
                 self.rope_deltas = twin.rope_deltas
             return output

@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from liger_patch import ops
+from liger_patch.hf.compat.classes import shallow_copy
 from liger_patch.hf.compat.provenance import callees, is_foreign
 from liger_patch.hf.compat.rebinding import rebind
+from liger_patch.hf.modules.tower_graphs import Blocks
 from liger_patch.hf.plan import tower as decide
 from liger_patch.hf.plan.decisions import COMPILED, Fallback, Plan
 from liger_patch.hf.plan.state import state_of
+from liger_patch.hf.plan.tower import KEYWORD
 from liger_patch.hf.read.inputs import may_wait_for
 from liger_patch.hf.read.module import is_number
 from liger_patch.hf.towers import ROTARY_FUNCTION, row_of
 from liger_patch.ops.internal import autocast_dtype, rope_keeping_dtypes
 
-KEYWORD = "liger_tower_call"
 # transformers' functions of the images' sizes alone. They loop over the images, and wait for the device several times.
 _LAYOUTS = ("get_vision_interpolation_indices_and_weights", "get_vision_position_ids", "get_vision_window_index")
 _OF_THE_TEXT = ("cu_seq_lens_", "max_length_")  # keywords of a packed batch, which are handed down to the tower too
@@ -36,20 +38,29 @@ class TowerCall:
         self.plan, self.fallback = plan, fallback
         self._ranges: dict[int, tuple[Tensor, Tensor]] = {}  # the boundaries are kept, so that their id stays theirs
 
-    def key_ranges(self, boundaries: Tensor, q: Tensor) -> Tensor:
+    def key_ranges(self, boundaries: Tensor, count: int, device: torch.device) -> Tensor:
         """`[1,patches,2]`: the start and the end of each patch's image, frame or window. Nothing waits for them."""
         if id(boundaries) not in self._ranges:
-            bounds = boundaries.to(q.device, torch.int32)
+            bounds = boundaries.to(device, torch.int32)
             # A multiple of 8, or Triton would compile its kernels again for the strides of the other lengths.
-            patches = torch.arange(q.shape[2] + -q.shape[2] % 8, device=q.device, dtype=torch.int32)
+            patches = torch.arange(count + -count % 8, device=device, dtype=torch.int32)
             owners = torch.searchsorted(bounds[1:], patches, right=True).clamp_(max=len(bounds) - 2)
-            self._ranges[id(boundaries)] = boundaries, bounds.unfold(0, 2, 1)[owners][None][:, : q.shape[2]]
+            self._ranges[id(boundaries)] = boundaries, bounds.unfold(0, 2, 1)[owners][None][:, :count]
         return self._ranges[id(boundaries)][1]
 
 
 def members(stock: Any) -> dict[str, Any]:
     layouts = {name: each for name, each in callees(stock.forward).items() if name in _LAYOUTS and not is_foreign(each)}
-    run = rebind(stock.forward, {name: _remembering(each) for name, each in layouts.items()})
+    remembering = rebind(stock.forward, {name: _remembering(each) for name, each in layouts.items()})
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (claim := decide.pool_for(self, kwargs)) is None:
+            return remembering(self, *args, **kwargs)
+        blocks = Blocks(self.blocks, claim, set(kwargs))
+        try:
+            return remembering(shallow_copy(self, blocks=blocks.stand_ins()), *args, **kwargs)
+        finally:
+            del claim, blocks.claim  # a traceback would keep the pool from the decoder
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +132,7 @@ def _unless_transformed(ours: Callable[..., Any], stock: Callable[..., Any]) -> 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: float, **keywords: Any) -> tuple[Any, ...]:
     boundaries = keywords.get("cu_seq_lens_q")
-    ranges = None if boundaries is None else keywords[KEYWORD].key_ranges(boundaries, q)
+    ranges = None if boundaries is None else keywords[KEYWORD].key_ranges(boundaries, q.shape[2], q.device)
     return ops.attention(q, k, v, causal=False, scale=scaling, key_ranges=ranges).transpose(1, 2), None
 
 

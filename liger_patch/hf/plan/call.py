@@ -3,12 +3,13 @@
 transformers hands unknown keywords down, and a checkpoint's replay gets them again.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_patch.engine.graphs import ForwardPass
+from liger_patch.engine.graphs import Claim, ForwardPass
 from liger_patch.engine.memory.keeping import Budget
 from liger_patch.engine.memory.offloading import Offload
 from liger_patch.engine.prefixes import Copies
@@ -29,6 +30,7 @@ class Call:
     head_reads_padding: Fallback | None = None
     decoding: Any = None  # what runs the layers on our own cache
     embedded_ids: Tensor | None = None  # from which alone a multimodal model made the embeddings
+    lend_pool: Callable[[], Claim | None] | None = None  # of the decoder's graphs, while a training call's towers run
     # From the decoder:
     unfused: Fallback | None = None  # why no layer of this call can be fused
     structure: Any = None

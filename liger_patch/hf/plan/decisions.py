@@ -57,6 +57,7 @@ class Plan:
         self.decisions: dict[str, dict[int | None, Fallback | None]] = {}  # by a module's id, or None for all
         self.compiled = False
         self.adapters: dict[int, int] = {}  # how many each fused layer ran
+        self.replayed_blocks = 0  # of a vision tower
         self.real_tokens: int | Tensor | None = None  # a tensor until someone asks, as reading it would wait
         self.computed_tokens: int | None = None
 

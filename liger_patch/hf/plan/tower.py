@@ -7,18 +7,29 @@ from torch import Tensor, nn
 from torch.nn.modules.normalization import LayerNorm  # Liger-Kernel replaces `nn.LayerNorm`
 
 from liger_patch import registry
+from liger_patch.engine import capture
+from liger_patch.engine.graphs import Claim
 from liger_patch.hf.compat import replaced
-from liger_patch.hf.compat.classes import stock_class
-from liger_patch.hf.compat.inspection import can_go_around, reaches_class_forward, stranger
+from liger_patch.hf.compat.classes import role_of, stock_class
+from liger_patch.hf.compat.inspection import (
+    can_go_around,
+    is_under_a_mode,
+    is_unhooked,
+    reaches_class_forward,
+    stranger,
+)
 from liger_patch.hf.compat.provenance import home_of
+from liger_patch.hf.plan import call
 from liger_patch.hf.plan.attention import DROPOUT, ODD_SCALE, SCORES
 from liger_patch.hf.plan.decisions import Fallback, expected, logged
 from liger_patch.hf.plan.placement import Placement
 from liger_patch.hf.read.attention import are_plain
 from liger_patch.hf.read.inputs import asks_for
-from liger_patch.hf.towers import Tower
-from liger_patch.ops.internal import largest_head
+from liger_patch.hf.towers import Tower, row_of
+from liger_patch.ops.internal import autocast_dtype, largest_head
 
+KEYWORD = "liger_tower_call"
+MOST_WORK = 2e11  # patches times one block's weights, above which an H100 is busy without graphs
 # In plain torch, one call for all images would need a mask of every pair of patches.
 NOT_ON_TRITON = expected("attention does not run on Triton here, and transformers' own is then the best")
 MASKED = logged("the vision tower is given a mask")
@@ -102,8 +113,42 @@ def has_idle_backward(tower: Any, args: tuple[Any, ...], keywords: dict[str, Any
     return _run_library_code(modules)
 
 
-def _run_library_code(modules: list[Any]) -> bool:
-    return all(home_of(stock_class(cls).forward).startswith(_LIBRARIES) for cls in set(map(type, modules)))
+def pool_for(tower: Any, keywords: dict[str, Any]) -> Claim | None:
+    """The memory for the graphs of its blocks, if the decoder trains on graphs and nobody asks to look inside."""
+    lend, row = getattr(keywords.get(call.KEYWORD), "lend_pool", None), row_of(type(tower))
+    if lend is None or row is None or not row.packed or keywords[KEYWORD].fallback or "attention_mask" in keywords:
+        return None
+    return None if asks_for(tower.config, keywords, "output_hidden_states") else lend()
+
+
+def gains_from_graphs(block: Any, x: Tensor, angles: tuple[Tensor, ...]) -> bool:
+    """For the input of the first block."""
+    return (
+        not (torch.is_grad_enabled() and any(each.requires_grad for each in (x, *angles)))
+        and all(each.dim() == 2 for each in (x, *angles))
+        and len(x) * sum(map(Tensor.numel, block.parameters())) <= MOST_WORK
+        and capture.available(x.device)
+        and registry.all_on_triton(("attention",), x.device, autocast_dtype(x))
+    )
+
+
+def can_replay(blocks: Any, x: Tensor) -> bool:
+    """Whether they are frozen and plain, and all attend on our kernel."""
+    modules, dtype = [each for block in blocks for each in block.modules()], autocast_dtype(x)
+    attending = [(each, row) for each in modules if (row := row_of(type(each)))]
+    return (
+        all(type(each) is nn.Parameter and not each.requires_grad for each in blocks.parameters())
+        and all(each.device == x.device for each in blocks.parameters())
+        and all(map(is_unhooked, modules))
+        and _run_library_code(modules, ("torch.", "transformers."))
+        and not is_under_a_mode()
+        and len(attending) == len(blocks)
+        and all(role_of(each) and not of_attention(each, row, x.device, dtype, None) for each, row in attending)
+    )
+
+
+def _run_library_code(modules: list[Any], libraries: tuple[str, ...] = _LIBRARIES) -> bool:
+    return all(home_of(stock_class(cls).forward).startswith(libraries) for cls in set(map(type, modules)))
 
 
 def _first_module_is_hooked(tower: Any) -> bool:
