@@ -13,13 +13,6 @@ import liger_patch
 from benchmarks.harness import config_of
 from benchmarks.jobs import targets
 
-# Not PEFT, which may import bitsandbytes, and that touches the GPU.
-PRELOAD = (
-    "liger_patch.hf",
-    "torch._inductor.compile_fx",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3", "gemma2", "gemma3")),
-)
-
 
 def build(workload: dict[str, Any], arm: str) -> Any:
     """The same random bf16 weights in every arm."""

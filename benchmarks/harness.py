@@ -41,7 +41,10 @@ def require_gpu() -> None:
 
 
 def processes(count: int, preload: Sequence[str]) -> concurrent.futures.ProcessPoolExecutor:
-    """Fresh processes, forked from one that has done the slow imports and has not touched the GPU."""
+    """Fresh processes, forked from one that has done the slow imports and has not touched the GPU.
+
+    Those cannot include transformers, which imports torchao where that is installed, and torchao touches the GPU.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))
     return concurrent.futures.ProcessPoolExecutor(count, context)

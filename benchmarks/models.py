@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import arms, generation, harness, jobs, long_step, trainer, training
+from benchmarks import generation, harness, jobs, long_step, trainer, training
 from benchmarks.harness import WORKLOADS
 
 
@@ -62,7 +62,7 @@ def objections(by_arm: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def in_own_process(function: Any, *args: Any) -> Any:
-    with harness.processes(1, arms.PRELOAD) as pool:
+    with harness.processes(1, ["torch"]) as pool:
         return pool.submit(function, *args).result()
 
 
