@@ -105,9 +105,10 @@ class Attention(NamedTuple):
         dkv: Any = None if kv is None else torch.empty_like(kv)
         (dq, dk, dv), (q, k, v) = self._heads(run, widths, dqkv, dqkv, dkv), self._heads(run, widths, qk, qkv, kv)
         dout, out = (split_heads(run, each, self.head_size, 0, widths[0]) for each in (dheads, heads))
-        statistics = kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking(run, self))
-        if self.sinks in run.needs:
-            run.gradients[self.sinks] = sinks_gradient(run.tensors[self.sinks], statistics)
+        if not _backward_on_cudnn(run, self, (dq, dk, dv), (dout, out, lse, q, k, v)):
+            statistics = kernels.attention.backward_into(dq, dk, dv, dout, out, lse, q, k, v, *masking(run, self))
+            if self.sinks in run.needs:
+                run.gradients[self.sinks] = sinks_gradient(run.tensors[self.sinks], statistics)
         if copies is not None:
             copies.sum_into(dqkv[:, widths[0] :], dkv)
         for place, name in enumerate(KEYS_AND_VALUES, 1):
@@ -198,10 +199,31 @@ def attend(run: Run, block: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor |
         settings = block.scale, None, block.softcap
         heads = kernels.attention.attend_one(q, k, v, None, sinks, starts, ends, None, None, *settings)
     else:
-        heads, lse = kernels.attention.forward(q, k, v, sinks, *masking(run, block))
+        if _is_for_cudnn(run, block, sinks, q, k, v):
+            heads, lse = kernels.attention.cudnn.forward(q, k, v, block.scale)
+        else:
+            heads, lse = kernels.attention.forward(q, k, v, sinks, *masking(run, block))
         run.save(f"{block.name}.lse", lse)
     # A plain matrix, as offloading does not keep strides.
     return run.save(f"{block.name}.heads", heads.as_strided((batch * length, count * size), (count * size, 1)))
+
+
+def _is_for_cudnn(run: Run, block: Any, sinks: Any, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    is_plain = run.positions.ranges is None and run.state is None and block.softcap is None and sinks is None
+    return is_plain and kernels.attention.cudnn.suits(q, k, v)
+
+
+def _backward_on_cudnn(run: Run, block: Attention, gradients: tuple[Tensor, ...], saved: Any) -> bool:
+    """Whether it has written the `gradients`. It needs room for them twice over, where our kernels need none."""
+    if not _is_for_cudnn(run, block, block.sinks, *saved[3:]):
+        return False
+    try:
+        found = kernels.attention.cudnn.backward(*saved, scale=block.scale)
+    except torch.OutOfMemoryError:
+        return False
+    for gradient, values in zip(gradients, found, strict=True):
+        gradient.copy_(values)
+    return True
 
 
 def masking(run: Run, block: Any) -> tuple[Any, ...]:

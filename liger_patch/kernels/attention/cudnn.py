@@ -1,0 +1,47 @@
+"""cuDNN's attention, for the long causal rows on which it is faster than ours.
+
+It plans each new shape for about 0.1 s, so it takes only lengths that are likely to come again, or that repay a plan at
+once. Its backward pass adds with atomics. Both passes use our kernels' layouts, so either can follow the other.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_patch import hardware
+
+LOG2E = math.log2(math.e)
+LEAST_ROUND_LENGTH, ROUND, LEAST_LENGTH = 8192, 1024, 49152
+HEAD_SIZES = (64, 128)
+
+
+def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """For plain causal attention over whole rows."""
+    length, gpu = q.shape[2], hardware.of(q.device)
+    if length < (LEAST_LENGTH if length % ROUND else LEAST_ROUND_LENGTH) or (gpu.vendor, gpu.arch) != ("nvidia", 90):
+        return False
+    return (
+        q.is_cuda
+        and q.shape[3] in HEAD_SIZES
+        and all((x.shape[0] * length + 1) * x.stride(2) < 2**31 for x in (q, k, v))  # larger ones were never tried
+        and not torch.are_deterministic_algorithms_enabled()
+        and not torch.cuda.is_current_stream_capturing()
+        and torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True))
+    )
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output with its tokens outermost, and each query's base-2 log-sum-exp."""
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
+    return out.transpose(1, 2).contiguous().transpose(1, 2), lse.view(q.shape[:3]) * LOG2E
+
+
+def backward(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Any:
+    """dq, dk and dv."""
+    no_dropout, length = q.new_empty((), dtype=torch.int64), q.shape[2]
+    saved = out, lse[..., None] / LOG2E, no_dropout, no_dropout
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        dout, q, k, v, *saved, None, None, None, length, length, 0.0, True, scale=scale
+    )
