@@ -1,7 +1,7 @@
 """Writes the fixtures of `test_pickles.py`. Run it with the release whose format is to be pinned on the path.
 
-The files in `pickles/v1` were written by 0.3.2, and those in `pickles/v1-0.4.0` by 0.4.0, with transformers 5.17.0.
-They are never written again.
+The files in `pickles/v1` were written by 0.3.2, and the others by the release in their folder's name, with
+transformers 5.17.0. They are never written again.
 """
 
 import lzma
@@ -59,6 +59,8 @@ MODELS = {family: lambda family=family: patch(small(family)) for family in FAMIL
     "checkpointed": checkpointed,
     "keeping_its_padding": keeping_its_padding,
     "one_liner": from_the_one_liner,
+    "qwen3_vl": lambda: patch(small("qwen3_vl")),
+    "activation_memory": lambda: patch(small("llama"), activation_memory="auto", shared_prefix=False),
 }
 
 if __name__ == "__main__":

@@ -13,11 +13,10 @@ import transformers
 
 from liger_patch import apply_liger_kernel_to_mistral, patch, report, unpatch
 from tests.hf.models import assert_as_stock, batch, tiny
-from tests.released.make_pickles import MODELS, inputs
+from tests.released.make_pickles import inputs
 from tests.support import DEVICE
 
 PICKLES = Path(__file__).with_name("pickles")
-LATER = ("lora", "gemma3", "gemma4_text", "gpt_oss", "qwen3_5_moe")
 pytestmark = pytest.mark.skipif(
     not transformers.__version__.startswith("5.17."), reason="a pickle also holds transformers' own attributes"
 )
@@ -28,7 +27,7 @@ def stored(name, folder="v1"):
     return pickle.loads(contents["model"]).to(DEVICE), contents
 
 
-@pytest.mark.parametrize(("folder", "name"), [*(("v1", x) for x in MODELS), *(("v1-0.4.0", x) for x in LATER)])
+@pytest.mark.parametrize(("folder", "name"), [(x.parent.name, x.stem) for x in sorted(PICKLES.glob("*/*.xz"))])
 @pytest.mark.parametrize("pickled_again", [False, True])
 def test_it_has_its_parts_and_gives_the_stored_results(folder, name, pickled_again, backend):
     backend("torch")

@@ -1,4 +1,7 @@
-"""Every call that 0.3.2 took still binds, to the same parameters and defaults. `signatures.json` never changes."""
+"""Every call that a release took still binds, to the same parameters and defaults.
+
+`signatures.json` is of 0.3.2, and the other file has what 0.5.0 had added. Neither ever changes.
+"""
 
 import dataclasses
 import inspect
@@ -12,6 +15,8 @@ from liger_patch import cli, patch, report
 from tests.hf.models import tiny, with_lora
 
 RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
+ADDED = json.loads(Path(__file__).with_name("signatures-0.5.0.json").read_text())
+FUNCTIONS = [*RELEASED["functions"].items(), *ADDED.items()]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -21,9 +26,9 @@ def parameters(name):
     return [f"{x.kind.name} {x.name}" + ("" if x.default is x.empty else f"={x.default!r}") for x in found]
 
 
-@pytest.mark.parametrize("name", RELEASED["functions"])
-def test_a_function_keeps_its_parameters(name):
-    released, now = RELEASED["functions"][name], parameters(name)
+@pytest.mark.parametrize(("name", "released"), FUNCTIONS, ids=[name for name, _ in FUNCTIONS])
+def test_a_function_keeps_its_parameters(name, released):
+    now = parameters(name)
     before, after = ([each for each in signature if each.startswith(POSITIONAL)] for signature in (released, now))
     assert set(released) <= set(now) and after[: len(before)] == before
     assert all("=" in each or each.startswith("VAR_") for each in set(now) - set(released))
