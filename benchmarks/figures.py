@@ -34,6 +34,21 @@ def training_chart(results: dict[str, Any], gpu: str) -> Figure:
     return figure
 
 
+def jobs_chart(results: dict[str, Any], gpu: str) -> Figure:
+    figure, arms = Figure(figsize=(10, 5.2), layout="constrained"), arms_of(results)
+    axes, greys = figure.subplots(), iter(("0.8", "0.6", "0.35"))
+    for index, arm in enumerate(arms):
+        places = [place + (index + 1) / (len(arms) + 1) - 0.5 for place in range(len(results))]
+        speeds = [x["stock"]["ms"][1] / x[arm]["ms"][1] if "ms" in x.get(arm, ()) else 0 for x in results.values()]
+        style = {"label": NAMES.get(arm, arm), "color": "C0" if arm == "ours" else next(greys)}
+        bars = axes.barh(places, speeds, 1 / (len(arms) + 1), **style)
+        axes.bar_label(bars, [f"{speed:.1f}x" if speed else "not run" for speed in speeds], padding=2, fontsize=8)
+    axes.set_yticks(range(len(results)), list(results))
+    axes.set(xlabel="speed over stock", title=f"One step of a whole job, {gpu}", ylim=(len(results) - 0.5, -0.5))
+    axes.legend(frameon=False)
+    return figure
+
+
 def kernels_chart(results: dict[str, Any], gpu: str) -> Figure:
     def share(figures: dict[str, Any]) -> float:
         return 100 * (figures.get("both") or figures.get("forward") or {}).get("share_of_limit", 0)
@@ -87,8 +102,9 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results", help="the folder of JSON files")
     records = load(parser.parse_args().results)
     generated = tables(records)
-    charts = {"training": ("training", training_chart), "kernels": ("kernels", kernels_chart)}
-    for name, (kind, chart) in (charts | {"sparsemax": ("kernels", sparsemax_chart)}).items():
+    charts = {"jobs": ("jobs", jobs_chart), "training": ("training", training_chart)}
+    charts |= {"kernels": ("kernels", kernels_chart), "sparsemax": ("kernels", sparsemax_chart)}
+    for name, (kind, chart) in charts.items():
         chart(records[kind]["results"], records[kind]["setting"]["gpu"]).savefig(
             ROOT / f"docs/images/{name}.png", dpi=90
         )
