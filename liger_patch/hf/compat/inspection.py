@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from transformers.utils import output_capturing
 
-from liger_patch.hf.compat import hub_kernels, trl
+from liger_patch.hf.compat import hub_kernels, swift, trl
 from liger_patch.hf.compat.classes import is_attached, runs_ours, stock_class, unwrapped
 from liger_patch.hf.compat.provenance import home_of
 
@@ -56,7 +56,8 @@ def _behind_autocast(forward: Any) -> tuple[Any, bool]:
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`, so that a fused path may stand in for it."""
     own = module.__dict__.get("forward")  # accelerate leaves the class's own there when it removes a hook
-    return (own is None or own == types.MethodType(type(module).forward, module)) and not is_hooked(module)
+    plain = own is None or own == types.MethodType(type(module).forward, module) or swift.only_moves_the_input(module)
+    return plain and not is_hooked(module)
 
 
 def is_hooked(module: nn.Module) -> bool:
