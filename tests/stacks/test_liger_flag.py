@@ -139,7 +139,8 @@ def rollouts(name):
         def reward(completion_ids, **_):
             return [sum(ids) / 100 for ids in completion_ids]
 
-        config = configured(getattr(trl, f"{name}Config"), folder, num_generations=2, max_completion_length=3, **flag)
+        sampling = {"num_generations": 2, "max_completion_length": 3, "beta": 0.0}
+        config = configured(getattr(trl, f"{name}Config"), folder, **sampling, **flag)
         return getattr(trl, f"{name}Trainer")(model, reward, config, table(prompt=(7, 3)), processing_class=tokenizer())
 
     return make_trainer
