@@ -242,11 +242,19 @@ def fail(error, *args):
     raise error
 
 
-@pytest.mark.parametrize(("error", "message"), [(torch.OutOfMemoryError(), "--layers 4"), (KeyError("x"), "KeyError")])
+@pytest.mark.parametrize(
+    ("error", "message"), [(torch.OutOfMemoryError(), "--layers 4"), (KeyError("x"), "without the patch too: KeyError")]
+)
 def test_a_check_that_stops_is_not_a_mismatch(folder, check, monkeypatch, error, message):
     monkeypatch.setattr(Workload, "loss", functools.partial(fail, error))
     status, result = check(folder)
     assert status == 3 and message in result["error"]
+
+
+def test_a_crash_of_the_patch_is_not_a_mismatch(folder, check, plant):
+    plant(functools.partial(fail, KeyError("x")))
+    status, result = check(folder)
+    assert (status, result["error"]) == (3, "KeyError: 'x'") and "Traceback" in check.stderr
 
 
 def test_env_names_versions_and_no_secrets(capsys, monkeypatch):

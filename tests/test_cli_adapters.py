@@ -167,6 +167,12 @@ def test_lora_reaches_the_experts_and_suits_other_families(family, flag, tmp_pat
     assert any(".experts." in name for name in names) == (not family.startswith("gemma"))
 
 
+def test_lora_leaves_out_a_router_that_peft_cannot_wrap(tmp_path, check):
+    test_families.tiny("llama4").config.save_pretrained(tmp_path)
+    status, result = check(tmp_path, "--lora")
+    assert status == 0 and result["comparisons"][0]["compared"], result
+
+
 def test_a_saved_adapter_on_experts(tmp_path, check):
     test_experts.tiny(num_hidden_layers=1).save_pretrained(tmp_path / "base")
     folder = saved(trained := test_experts.adapted(num_hidden_layers=1).eval(), tmp_path / "base")
@@ -182,6 +188,13 @@ def test_an_adapter_that_has_not_been_trained(base, check):
     (folder / WEIGHTS).unlink()
     status, result = check(folder / "adapter_config.json")
     assert (status, result["weights"], result["adapter"]["weights"], result["notes"]) == (0, "pretrained", "fresh", [])
+
+
+def test_a_config_that_was_saved_alone(base, check):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True)
+    config.save_pretrained(folder := base.parent / "config")
+    status, result = check(folder, "--base", str(base))
+    assert (status, result["adapter"]["rank"], result["comparisons"][0]["compared"]) == (0, 2, 3), result
 
 
 def test_an_adapter_is_cut_with_its_model(base, check):

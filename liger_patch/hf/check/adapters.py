@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import find_adapter_config_file
 
 from liger_patch.hf.check import loading
@@ -102,7 +101,9 @@ def with_lora(model: Any, rank: int | None) -> Any:
     stacks = [name for name, x in model.named_parameters() if x.dim() == 3 and ".experts." in name]
     classifies = type(model).__name__.endswith("ForSequenceClassification")
     task = "SEQ_CLS" if classifies else None if model.get_output_embeddings() is None else "CAUSAL_LM"
-    targets = {"target_modules": "all-linear", "target_parameters": stacks or None}
+    # Llama 4's is a linear that returns more than its product, which PEFT's wrapper cannot take.
+    routers = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and name.endswith(".router")]
+    targets = {"target_modules": "all-linear", "target_parameters": stacks or None, "exclude_modules": routers or None}
     model = peft.get_peft_model(model, peft.LoraConfig(task, r=rank or RANK, lora_alpha=2 * (rank or RANK), **targets))
     _draw_zero_factors(model)
     return model
@@ -122,5 +123,5 @@ def _draw_zero_factors(model: Any) -> int:
     """LoRA starts with one factor at zero. The other's gradient is then zero too, whatever computes it."""
     zero = [x for name, x in model.named_parameters() if ".lora_" in name and not x.any()]
     for each in zero:
-        torch.nn.init.normal_(each, std=SPREAD)
+        nn.init.normal_(each, std=SPREAD)
     return len(zero)

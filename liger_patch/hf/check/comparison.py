@@ -12,7 +12,7 @@ from torch import Tensor
 
 from liger_patch.hf import patch, unpatch
 from liger_patch.hf.check import verdict
-from liger_patch.hf.check.errors import Unfinished
+from liger_patch.hf.check.errors import Unfinished, is_out_of_memory
 from liger_patch.hf.check.routing import Routing, choosing
 from liger_patch.hf.check.verdict import Errors
 from liger_patch.hf.check.workload import Workload, padding, without_dropout
@@ -77,7 +77,12 @@ class _Reference:
         self.work, recorder = work, Routing(work.real)
         self.gradients: dict[str, Tensor] = {}
         self.norms: dict[str, float] = {}
-        self.loss, self.choices = _step(work, recorder, self._keep), recorder.choices
+        try:
+            self.loss, self.choices = _step(work, recorder, self._keep), recorder.choices
+        except Exception as error:  # Gemma 3n in 4 bits, for one
+            if is_out_of_memory(error):
+                raise
+            raise Unfinished(f"this set-up fails without the patch too: {type(error).__name__}: {error}") from error
         if not all(map(math.isfinite, (self.loss, *self.norms.values()))):
             raise Unfinished("the stock model's loss or gradients are not finite in float32, so there is no reference")
         # For gradients that are zero but for rounding.

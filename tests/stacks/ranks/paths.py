@@ -1,5 +1,6 @@
 """The blocks, linears and options beyond a dense model's, on batches that differ between the ranks in size and kind."""
 
+import contextlib
 import warnings
 from functools import partial
 
@@ -24,20 +25,29 @@ def uneven():
     return [(padded((11, 6)), 17), (padded((7,), length=7), 7)]
 
 
+@contextlib.contextmanager
+def views_returned():
+    """FSDP's warnings of a unit that returns a view."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        yield (found := set())
+    found.update(str(each.message).partition(". ")[0] for each in warned if "returned a view" in str(each.message))
+
+
 def compare(under, build, batches=None, kernels=(), options=None, exact=None, **settings):
     """Each layer must run fused, on just the tokens that go with its batch, and launch `kernels`."""
     inputs, tokens = zip(*in_turn(*batches or uneven()), strict=True)
     way = getattr(under, "keywords", {})
-    stock, model = under(build(), inputs, RATE, **settings), patch(build(), **options or {})
-    with watch() as seen, warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
+    with views_returned() as views_of_stock:
+        stock, model = under(build(), inputs, RATE, **settings), patch(build(), **options or {})
+    with watch() as seen, views_returned() as views:
         ours = under(model, inputs, RATE, **settings)
     if way.get("half"):
         assert_as_accurate(ours, stock, under_ddp((exact or build)(), inputs, RATE))
     else:
         assert_same_run(ours, stock)
     seen.assert_fused()
-    assert not any("FSDP2-wrapped module" in str(each.message) for each in warned)
+    assert views <= views_of_stock, views
     found, layers = report(model), model.config.get_text_config().num_hidden_layers
     passes = layers * (2 if way.get("activation_checkpointing") else 1)
     assert seen.layers == [count for count in tokens for _ in range(passes)] and seen.kernels >= set(kernels), seen
