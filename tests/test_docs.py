@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from benchmarks import figures
-from tests.support import ON_GPU
 
 PAGES = [figures.ROOT / "README.md", *sorted(figures.ROOT.glob("docs/*.md"))]
 
@@ -14,8 +13,8 @@ def test_the_samples_run(backend):
     """In a process of their own, as they add to the registry and the table of families."""
     backend("interpret")
     pages = [re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in reversed(PAGES)]
-    # The README's comes last: its one-liner is for the whole process. It loads a model, and so needs the network.
-    scripts = ["\n".join(samples) for samples in (pages[:-1] if ON_GPU else pages) if samples]
+    # The README's comes last: its one-liner is for the whole process.
+    scripts = ["\n".join(samples) for samples in pages if samples]
     program = f"for script in {scripts!r}: exec(script, {{}})"
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=figures.ROOT)
     assert len(scripts) >= 3 and run.returncode == 0, run.stderr

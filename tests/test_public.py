@@ -131,7 +131,8 @@ OPTIM = {
 }
 COMMANDS = {
     "run": "[options] [-m] PROGRAM [ARGS ...]",  # a flag for each of OPTIONS
-    "check": "[-h] [--fresh] [--layers N] [--length N] [--dtype {float32,bfloat16,float16}] [--json] MODEL",
+    "check": "[-h] [--fresh] [--layers N] [--length N] [--dtype {float32,bfloat16,float16}] [--lora] [--lora-rank N] "
+    "[--4bit] [--base MODEL] [--json] MODEL",
     "env": "[-h] [--json]",
 }
 

@@ -45,6 +45,10 @@ class Entry:
     implementation: str | None
     notes: tuple[str, ...]  # what was left alone or passed over, why, and what helps
 
+    def __str__(self) -> str:
+        runs = f"{self.implementation} {self.op} x{self.modules}" if self.modules else "left alone"
+        return f"{self.part:<12} {runs}" + (f": {'; '.join(self.notes)}" if self.notes else "")
+
 
 @dataclass(frozen=True)
 class Report:
@@ -63,8 +67,7 @@ class Report:
         for entry in self.entries:
             if entry.part == PARTS[0]:
                 lines.append(entry.model)
-            runs = f"{entry.implementation} {entry.op} x{entry.modules}" if entry.modules else "left alone"
-            lines.append(f"  {entry.part:<12} {runs}" + (f": {'; '.join(entry.notes)}" if entry.notes else ""))
+            lines.append(f"  {entry}")
         if self.computed_tokens is not None:
             real = "" if self.real_tokens is None else f"{self.real_tokens} real tokens, "
             lines.append(f"The last call had {real}{self.computed_tokens} computed tokens.")
