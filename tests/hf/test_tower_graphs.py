@@ -64,14 +64,16 @@ def moved(block):
 
 
 CHANGES = {
-    "moved weight": (moved, REPLAYED),
     "hook": (lambda block: block.mlp.register_forward_hook(lambda module, args, out: out * 2), PLAIN),
     "trained": (lambda block: block.mlp.requires_grad_(), PLAIN),
+    "compiled": (lambda block: block.compile(backend="eager"), PLAIN),
     "scale": (lambda block: setattr(block.attn, "scaling", 2.0), REPLAYED),
+    "moved weight": (moved, REPLAYED),
+    "compiled attention": (lambda block: block.attn.compile(backend="eager"), PLAIN),
 }
 
 
-@pytest.mark.parametrize("change", ["hook", "trained", *exhaustive("moved weight", "scale")])
+@pytest.mark.parametrize("change", [*list(CHANGES)[:3], *exhaustive(*list(CHANGES)[3:])])
 def test_a_change_to_a_block_is_noticed(change, replays):
     stock, model = warmed()
     model(**row((2, 4))).loss.backward()
@@ -91,6 +93,19 @@ def test_training_below_or_above_the_blocks(part, expected, replays):
     replays.clear()
     assert_as_stock(stock, row((2, 4)), model)
     assert replays == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", *exhaustive("qwen2_5_vl")])
+def test_a_video_beside_an_image(family, replays):
+    (stock, model), inputs = warmed(family), row((2, 4), (4, 6))
+    for each in (stock, model):
+        each.config.video_token_id = 2
+    inputs["input_ids"][0, 1:3] = inputs["mm_token_type_ids"][0, 1:3] = 2
+    inputs["pixel_values_videos"], inputs["pixel_values"] = inputs["pixel_values"].split([8, 24])
+    inputs["video_grid_thw"], inputs["image_grid_thw"] = inputs["image_grid_thw"].chunk(2)
+    replays.clear()
+    assert_as_stock(stock, inputs, model)
+    assert replays == ["block", "block", *REPLAYED]
 
 
 def test_the_pool_is_not_borrowed_while_it_holds_activations(replays):

@@ -133,13 +133,13 @@ def gains_from_graphs(block: Any, x: Tensor, angles: tuple[Tensor, ...]) -> bool
 
 
 def can_replay(blocks: Any, x: Tensor) -> bool:
-    """Whether they are frozen and plain, and all attend on our kernel."""
+    """Whether they are frozen and plain, and all attend on our kernel. No other can read a graph's key ranges."""
     modules, dtype = [each for block in blocks for each in block.modules()], autocast_dtype(x)
     attending = [(each, row) for each in modules if (row := row_of(type(each)))]
     return (
         all(type(each) is nn.Parameter and not each.requires_grad for each in blocks.parameters())
         and all(each.device == x.device for each in blocks.parameters())
-        and all(map(is_unhooked, modules))
+        and all(is_unhooked(each) and each._compiled_call_impl is None for each in modules)
         and _run_library_code(modules, ("torch.", "transformers."))
         and not is_under_a_mode()
         and len(attending) == len(blocks)
