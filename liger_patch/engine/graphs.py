@@ -164,7 +164,9 @@ class ForwardPass:
         self.span.indices.append(index)
         self.span.parameters.extend(call.parameters.values())
         self.span.trained.extend(map(call.parameters.__getitem__, layer.template.trained))
-        if layer.feeds_the_next and index + 1 < self.unwatched:
+        self.span.gradient_bytes += layer.template.gradient_bytes
+        # A node hands over all its gradients at once. Until then DDP cannot send them, and they lie beside `.grad`.
+        if layer.feeds_the_next and index + 1 < self.unwatched and self.span.gradient_bytes < MOST_GRADIENT_BYTES:
             self.span.output = _front(layer.outputs[_MAIN], x.shape)
             return self.span.output, {}
         out, *outputs = self._close(None)
@@ -205,6 +207,7 @@ class _Template:
         self.inputs = {name: each.new_empty(0, each.shape[-1]).detach() for name, each in inputs.items()}
         self.tracked = [name for name, each in inputs.items() if each.requires_grad]
         self.trained = [name for name, each in call.parameters.items() if each.requires_grad]
+        self.gradient_bytes = sum(call.parameters[name].nbytes for name in self.trained)
         cos, sin = (each.new_empty(0, each.shape[2]) for each in (call.positions.cos, call.positions.sin))
         positions = Positions(cos, sin, x.new_empty(0, 2, dtype=torch.int32))
         self.call = replace(call, positions=positions, inputs={}, saving=None)
@@ -229,9 +232,7 @@ def _keeps_the_gpu_busy(tokens: int, call: LayerCall) -> bool:
 
 
 def _are_worth_capturing(templates: list[_Template]) -> bool:
-    return templates[-1].is_differentiated and all(
-        sum(each.call.parameters[name].nbytes for name in each.trained) <= MOST_GRADIENT_BYTES for each in templates
-    )
+    return templates[-1].is_differentiated and all(each.gradient_bytes <= MOST_GRADIENT_BYTES for each in templates)
 
 
 def _launches(call: LayerCall) -> float:
@@ -377,6 +378,7 @@ class _Span:
     indices: list[int]
     parameters: list[Tensor]
     trained: list[Tensor]
+    gradient_bytes: int = 0
     output: Tensor | None = None  # on the next layer's buffer
 
 

@@ -155,6 +155,21 @@ def test_layers_that_nothing_watches_share_a_node(extras, nodes, replays):
     assert_as_stock(stock, inputs, model)
 
 
+def test_large_gradients_leave_before_the_earlier_layers_run(replays, monkeypatch):
+    stock = tiny(num_hidden_layers=3)
+    layer_bytes = sum(each.nbytes for each in stock.model.layers[0].parameters())
+    monkeypatch.setattr(graphs, "MOST_GRADIENT_BYTES", layer_bytes + 1)
+    model = warmed(stock)
+    assert nodes_of(model(**batch()).loss) == 2
+    replays.clear()
+    ((first, *_),) = held(model)[0].sizes.values()
+    first.replay_backward = mock.Mock(wraps=first.replay_backward)
+    last = model.model.layers[2].mlp.up_proj.weight
+    last.register_post_accumulate_grad_hook(lambda _: replays.append(first.replay_backward.call_count))
+    assert_as_stock(stock, patched=model)
+    assert replays == ["forward", "backward", 0] and first.replay_backward.call_count == 1
+
+
 @pytest.mark.parametrize("change", ["scaling", "attention_dropout"])
 def test_a_span_ends_at_a_layer_that_differs(change, replays):
     stock = tiny(num_hidden_layers=3)
