@@ -20,12 +20,19 @@ from tests.support import DEVICE, ON_GPU, exhaustive, tensor
 
 each_family = pytest.mark.parametrize(
     "family",
-    ["qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma3", "gemma4", *exhaustive("qwen2_vl", "qwen3_vl_moe", "mistral3")],
+    [
+        *("qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma3", "gemma4"),
+        *exhaustive("qwen2_vl", "qwen3_vl_moe", "mistral3", "gemma4_unified"),
+    ],
 )
 # Its pooling turns 16 patches into the four tokens of an image.
 GEMMA4_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4_TOWER |= {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
 GEMMA4_TOWER |= {"position_embedding_size": 4}
+# It has no layers, and makes a token of each of four patches.
+UNIFIED_TOWER = {"patch_size": 2, "pooling_kernel_size": 2, "mm_posemb_size": 4}
+UNIFIED_TOWER |= {"mm_embed_dim": 16, "output_proj_dims": 16}
+GEMMA4_TOWERS = {"gemma4": (GEMMA4_TOWER, 4), "gemma4_unified": (UNIFIED_TOWER, 2)}  # with the patches of a side
 
 
 @pytest.fixture
@@ -39,19 +46,20 @@ def wiring(backend, monkeypatch):
 def tiny(family, attention="eager", **changes):
     """Gemma's window is shorter than an image, so that it cuts into the image's block."""
     changes |= {"sliding_window": 3} if "gemma" in family else {}
-    if family != "gemma4":
+    if family not in GEMMA4_TOWERS:
         return tiny_of(family, attention, **changes)
     text = models.config_for(family, SIZES, use_bidirectional_attention="vision", **changes)
-    config = type(text)(text_config=text.text_config, vision_config=GEMMA4_TOWER, image_token_id=models.IMAGE_TOKEN)
+    tower, _ = GEMMA4_TOWERS[family]
+    config = type(text)(text_config=text.text_config, vision_config=tower, image_token_id=models.IMAGE_TOKEN)
     torch.manual_seed(0)
     return models.build(config, attention).to(DEVICE).eval()
 
 
 def pictured(model, inputs):
     inputs = with_images(model, inputs)
-    if model.config.model_type == "gemma4":
-        rows, side = len(inputs["input_ids"]), torch.arange(4, device=DEVICE)
-        inputs["pixel_values"] = inputs["pixel_values"].view(rows, 16, 12)
+    if (family := model.config.model_type) in GEMMA4_TOWERS:
+        rows, side = len(inputs["input_ids"]), torch.arange(GEMMA4_TOWERS[family][1], device=DEVICE)
+        inputs["pixel_values"] = inputs["pixel_values"].view(rows, len(side) ** 2, -1)
         inputs["image_position_ids"] = torch.cartesian_prod(side, side).expand(rows, -1, -1)
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == models.IMAGE_TOKEN).int()
     return inputs

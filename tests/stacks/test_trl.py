@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 from liger_patch import patch, report, unpatch
 from liger_patch.hf.generate import token_loop
 from liger_patch.hf.read import layer as read_layer
-from tests.hf import test_hybrids
+from tests.hf import test_experts, test_gemma4, test_hybrids
 from tests.hf.models import VOCABULARY, with_lora
 from tests.stacks.common import assert_same_run, settings, small, trained, watch
 
@@ -98,6 +98,17 @@ def test_sft_on_a_hybrid(kind, tmp_path):
 
     trainer, seen = compare(make_trainer, adapted)
     assert seen.layers == [14, 14] and "delta_gradients" in seen.kernels and report(trainer.model)["lora"].modules == 15
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("build", [test_experts.adapted, lambda: with_lora(test_gemma4.tiny())], ids=["moe", "gemma4"])
+def test_sft_on_experts_and_on_gemma4(build, tmp_path):
+    def make_trainer(model, _):
+        config = configured(trl.SFTConfig, tmp_path, learning_rate=0.01)
+        return trl.SFTTrainer(model, config, train_dataset=table(text=(9, 3)), processing_class=tokenizer())
+
+    trainer, seen = compare(make_trainer, lambda _: build())
+    assert seen.layers == [14] * trainer.model.config.num_hidden_layers
 
 
 def test_patching_and_unpatching_after_the_trainer_is_built(tmp_path):
