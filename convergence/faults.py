@@ -71,6 +71,9 @@ FAULTS = {
         ("kernels.glu.forward", "kernels.glu.backward"),
         lambda given, _: {"up": given["up"].roll(1, 0)},
     ),
+    "no gradient for shared keys": Fault(
+        Row("gemma4", "padded", "full"), ("engine.call.LayerCall.backward",), lambda *_: {"doutputs": {}}
+    ),
     "experts' weights swapped": Fault(
         Row("qwen3_moe", "padded", "full"),
         ("kernels.experts.sort",),
