@@ -9,10 +9,12 @@ import liger_patch
 from benchmarks import arms, harness, training
 
 WARM_UP_DOCUMENTS = 3
+MOST_BYTES = 78 * 2**30  # what torch can have of an 80 GB card, so that a larger one shows the same
 
 
 def measure(workload: dict[str, Any], arm: str) -> dict[str, Any]:
     """The step is the first of its size, so its time includes pinning the host's memory."""
+    torch.cuda.set_per_process_memory_fraction(min(1.0, MOST_BYTES / torch.cuda.mem_get_info()[1]))
     model = arms.build(workload, arm)
     step, vocabulary = training.stepper(model, workload, arm), model.config.vocab_size
     _, first_loss = step(training.batch_for(workload | {"batch": WARM_UP_DOCUMENTS}, vocabulary)[0])

@@ -91,6 +91,8 @@ def layers():
     copies.sum_into(spread.new_empty(3, 1100), spread)
     gate_up = randn(150, 512, dtype=BF16, grad=False)
     kernels.glu_product.backward(gate_up, x.detach().flatten(0, 1), call.parameters["down"].detach(), gate_up, "silu")
+    logits = randn(150, 320, dtype=BF16, grad=False)[:, :300]
+    kernels.head_product.to_gradient(logits, gate_up, randn(300, 512, dtype=BF16, grad=False), randint(300, 150))
     if not hardware.lacks_fp8(x.device):
         x, call = layer(BF16, 16, hidden=48, rank=3)
         both_passes(output, x, in_fp8(call))

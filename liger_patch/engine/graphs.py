@@ -20,6 +20,7 @@ from torch import Tensor
 from liger_patch.engine import capture
 from liger_patch.engine.blocks import Delta
 from liger_patch.engine.call import LayerCall, fingerprint, run_layer
+from liger_patch.engine.linear import FP8Group
 from liger_patch.engine.memory.keeping import Budget, Pooled
 from liger_patch.engine.prefixes import Copies
 from liger_patch.engine.run import Positions
@@ -29,6 +30,7 @@ from liger_patch.ops.internal import first_order_only
 MOST_WORK = 1.4e11
 RECOMPUTED_ADAPTERS = 3  # times as much for a checkpointed layer with adapters, which has that many more launches
 RECOMPUTED_DELTA_ADAPTERS = 4.5  # for such a layer of a hybrid, which has more still
+FP8_CASTS = 3.5  # added to either, as such a layer has twice the launches and its products take less time
 USUAL_EXPERTS = 8  # of a stack of them, that one token takes
 MOST_POOLS = 3  # for passes that share one backward pass, such as an anchor's, a positive's and a negative's
 MOST_GRADIENT_BYTES = 2**27  # of one layer, as they are copied twice on their way out of a graph
@@ -237,9 +239,11 @@ def _are_worth_capturing(templates: list[_Template]) -> bool:
 
 def _launches(call: LayerCall) -> float:
     """Roughly, in those of a plain layer."""
+    blocks = [step.block for step in call.layer.steps]
+    casts = FP8_CASTS * any(isinstance(group, FP8Group) for block in blocks for group in block.groups)
     if not (call.recompute and call.layer.adapters):
-        return 1
-    return RECOMPUTED_DELTA_ADAPTERS if isinstance(call.layer.steps[0].block, Delta) else RECOMPUTED_ADAPTERS
+        return 1 + casts
+    return casts + (RECOMPUTED_DELTA_ADAPTERS if isinstance(blocks[0], Delta) else RECOMPUTED_ADAPTERS)
 
 
 class _Captured:

@@ -20,6 +20,7 @@ if HAS_TRITON:
         gather,
         glu,
         glu_product,
+        head_product,
         head_rope,
         layer_norm,
         logprob_divergence,
@@ -35,7 +36,7 @@ if HAS_TRITON:
 
     __all__ = [
         "attention", "conv", "cross_entropy", "delta", "divergence", "documents", "dropout", "experts", "few_rows",
-        "four_bit", "fp8", "fp8_glu", "gated_norm", "gather", "glu", "glu_product", "head_rope", "layer_norm",
-        "logprob_divergence", "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax", "softplus",
-        "sparsemax",
+        "four_bit", "fp8", "fp8_glu", "gated_norm", "gather", "glu", "glu_product", "head_product", "head_rope",
+        "layer_norm", "logprob_divergence", "logprobs", "residual", "rms_norm", "rope", "serving_rope", "softmax",
+        "softplus", "sparsemax",
     ]

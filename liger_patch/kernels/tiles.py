@@ -37,7 +37,7 @@ ROW_RULES = {
     "adamw": RowRule(2048, 8, 1),
     "cross_entropy": RowRule(4096, 32, 16384),
     "cross_entropy_backward": RowRule(4096, 32, 4096),
-    "divergence_wide": RowRule(4096, 16, 4096),
+    "divergence_wide": RowRule(4096, 32, 4096),
     "logprob_divergence": RowRule(4096, 32, 4096),
     "logprob_divergence_backward": RowRule(2048, 16, 2048),
 }

@@ -65,15 +65,17 @@ def chunks_of(rows: Tensor, hidden: Tensor, weight: Tensor, trains_weight: bool,
     return rows.tensor_split(cdiv(len(rows), most)) if len(rows) else ()
 
 
+def room_for_logits(chunks: Sequence[Tensor], hidden: Tensor, classes: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each chunk's rows, hidden states and empty logits. The logits share one buffer, sized for the first chunk."""
+    # Rows start on 128-byte lines whatever the vocabulary, which the fast matmuls need.
+    buffer = hidden.new_empty(len(chunks[0]), cdiv(classes, 64) * 64)
+    return ((rows, hidden.index_select(0, rows), buffer[: len(rows), :classes]) for rows in chunks)
+
+
 def logits_of(
     chunks: Sequence[Tensor], hidden: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each chunk's rows, hidden states and logits. The logits share one buffer, sized for the first chunk."""
-    classes = weight.shape[0]
-    # Rows start on 128-byte lines whatever the vocabulary, which the fast matmuls need.
-    buffer = hidden.new_empty(len(chunks[0]), cdiv(classes, 64) * 64)
-    for rows in chunks:
-        inputs, logits = hidden.index_select(0, rows), buffer[: len(rows), :classes]
+    for rows, inputs, logits in room_for_logits(chunks, hidden, weight.shape[0]):
         if bias is None:
             torch.mm(inputs, weight.T, out=logits)
         else:
@@ -133,11 +135,15 @@ def add_gradients(
     dlogits: Tensor,
     weight: Tensor,
     backend: str,
+    factors: Tensor | None = None,
 ) -> None:
+    """`factors`, one a row, are what `dlogits` still has to be multiplied by. There is then no bias."""
     dhidden, dweight, dbias = gradients
     if wanted[0]:
-        dhidden.index_copy_(0, rows, multiply_into(dhidden.new_empty(inputs.shape), dlogits, weight, backend))
+        part = multiply_into(dhidden.new_empty(inputs.shape), dlogits, weight, backend)
+        dhidden.index_copy_(0, rows, part if factors is None else part.mul_(factors))
     if wanted[1]:
+        inputs = inputs if factors is None else torch.mul(inputs, factors, out=torch.empty_like(inputs))
         multiply_into(dweight, dlogits.T, inputs, backend, keep=not first)
     if wanted[2]:
         dbias += dlogits.sum(0, dtype=dbias.dtype)

@@ -122,10 +122,17 @@ def sweep(
     labelled = head.labelled_rows(labels, ignore_index) if labelled is None else labelled
     if not (chunks := (labelled,) if defer else head.chunks_of(labelled, hidden, weight, wanted[1], backend)):
         return [*(x.zero_() for x in gradients), *per_row]
+    weight = weight.to(hidden.dtype)
+    is_plain = bias is None and class_weight is None and not (statistics or smoothing or softcap or z_loss)
+    if scale is not None and is_plain and backend == "triton" and kernels.head_product.suits(weight, len(chunks[0])):
+        for index, (rows, inputs, dlogits) in enumerate(head.room_for_logits(chunks, hidden, len(weight))):
+            per_row[0][rows], totals = kernels.head_product.to_gradient(dlogits, inputs, weight, labels[rows])
+            factors = (scale[rows] / totals)[:, None]
+            head.add_gradients(gradients, wanted, index == 0, rows, inputs, dlogits, weight, backend, factors)
+        return [dlogits, inputs * factors, *outputs] if defer else outputs
     function = kernels.cross_entropy.to_gradient if backend == "triton" else cross_entropy_to_gradient
     of_rows = functools.partial(function, class_weight=class_weight, statistics=statistics)
     to_gradient = of_rows if backend == "triton" else head.in_slices(of_rows)
-    weight = weight.to(hidden.dtype)
     for index, (rows, inputs, logits) in enumerate(head.logits_of(chunks, hidden, weight, bias)):
         parts = to_gradient(logits, labels[rows], None if scale is None else scale[rows], smoothing, softcap, z_loss)
         for whole, part in zip(per_row, parts, strict=True):
@@ -198,7 +205,7 @@ class _SummedLoss(torch.autograd.Function):
         if ctx.deferred_dtype is not None:
             dlogits, inputs = saved[:2]
             dweight = inputs.new_empty(dlogits.shape[1], inputs.shape[1], dtype=ctx.deferred_dtype)
-            head.multiply_into(dweight, dlogits.T, head.scaled(inputs, factor, inputs.dtype, ctx.backend), ctx.backend)
+            head.multiply_into(dweight, dlogits.T, head.scaled(inputs, factor, dlogits.dtype, ctx.backend), ctx.backend)
         return dhidden, dweight, dbias, *[None] * 7
 
 

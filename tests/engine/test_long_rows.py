@@ -18,7 +18,7 @@ OURS = {"attention_forward", "attention_dq"}
 def short_rows(monkeypatch):
     if hardware.of(torch.device(DEVICE, 0)).arch != 90:
         pytest.skip("only Hopper takes cuDNN")
-    monkeypatch.setattr(cudnn, "LEAST_LENGTH", 200)
+    monkeypatch.setattr(cudnn, "LEAST_ROUND_LENGTHS", {64: 67, 128: 67})
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,19 @@ from torch import Tensor
 from liger_patch import hardware
 
 LOG2E = math.log2(math.e)
-LEAST_ROUND_LENGTH, ROUND, LEAST_LENGTH = 8192, 1024, 49152
-HEAD_SIZES = (64, 128)
+# By head size. On an H200 both passes together are 8 to 20% faster from here on.
+LEAST_ROUND_LENGTHS = {64: 16384, 128: 8192}
+ROUND = 1024
+REPAYS_A_PLAN = 3  # times such a length, over a model's layers
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """For plain causal attention over whole rows."""
-    length, gpu = q.shape[2], hardware.of(q.device)
-    if length < (LEAST_LENGTH if length % ROUND else LEAST_ROUND_LENGTH) or (gpu.vendor, gpu.arch) != ("nvidia", 90):
+    length, least, gpu = q.shape[2], LEAST_ROUND_LENGTHS.get(q.shape[3], math.inf), hardware.of(q.device)
+    if length < least * (REPAYS_A_PLAN if length % ROUND else 1) or (gpu.vendor, gpu.arch) != ("nvidia", 90):
         return False
     return (
         q.is_cuda
-        and q.shape[3] in HEAD_SIZES
         and all((x.shape[0] * length + 1) * x.stride(2) < 2**31 for x in (q, k, v))  # larger ones were never tried
         and not torch.are_deterministic_algorithms_enabled()
         and not torch.cuda.is_current_stream_capturing()
