@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import liger_patch
 from benchmarks.harness import config_of
@@ -24,9 +24,13 @@ def build(workload: dict[str, Any], arm: str) -> Any:
         from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
         MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
+    has_tower = hasattr(config, "vision_config")
+    auto_class: Any = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+        model = auto_class.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    if has_tower:  # which these batches of text never reach
+        model.get_encoder("image").requires_grad_(False)
     if workload.get("bits") == 4:
         quantise(model)
     if arm in ("ours", "plain", "fp8"):

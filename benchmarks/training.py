@@ -61,7 +61,8 @@ def first_seconds(workload: Workload, arm: str) -> float:
 
 def measure(workload: Workload, arm: str, warm_up: int = 5, steps: int = 7) -> dict[str, Any]:
     model = arms.build(workload, arm)
-    step, (batch, tokens) = stepper(model, workload, arm), batch_for(workload, model.config.vocab_size)
+    step = stepper(model, workload, arm)
+    batch, tokens = batch_for(workload, model.config.get_text_config().vocab_size)
     trace, norms = [], []
     for index in range(warm_up + steps):
         if index == warm_up:

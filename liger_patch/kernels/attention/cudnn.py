@@ -16,6 +16,7 @@ LOG2E = math.log2(math.e)
 # By head size. On an H200 both passes together are 8 to 20% faster from here on.
 LEAST_ROUND_LENGTHS = {64: 16384, 128: 8192}
 ROUND = 1024
+MOST_ELEMENTS = 2**29  # of the queries, which is the largest case that is tested
 REPAYS_A_PLAN = 3  # times such a length, over a model's layers
 
 
@@ -26,7 +27,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     return (
         q.is_cuda
-        and all((x.shape[0] * length + 1) * x.stride(2) < 2**31 for x in (q, k, v))  # larger ones were never tried
+        and q.numel() <= MOST_ELEMENTS
         and not torch.are_deterministic_algorithms_enabled()
         and not torch.cuda.is_current_stream_capturing()
         and torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True))
@@ -36,7 +37,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output with its tokens outermost, and each query's base-2 log-sum-exp."""
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
-    return out.transpose(1, 2).contiguous().transpose(1, 2), lse.view(q.shape[:3]) * LOG2E
+    return out.transpose(1, 2).contiguous().transpose(1, 2), lse.reshape(q.shape[:3]).contiguous() * LOG2E
 
 
 def backward(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Any:
