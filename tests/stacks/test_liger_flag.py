@@ -5,6 +5,7 @@ import sys
 import types
 
 import pytest
+import torch.nn.functional as F
 import transformers.trainer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 from transformers.integrations import liger
@@ -12,7 +13,7 @@ from transformers.integrations import liger
 from liger_patch import apply_liger_kernel, apply_liger_kernel_to_gemma, patch, report, unpatch
 from liger_patch.hf.api import patcher
 from liger_patch.hf.plan.state import record_of
-from tests.hf.models import with_lora
+from tests.hf.models import padded, with_lora
 from tests.hf.test_patching import GPT2, is_stock
 from tests.stacks.common import assert_same_run, rows, settings, small, trained, trainer_for, watch
 from tests.stacks.test_trl import configured, dpo, metrics, offline, other, table, tokenizer, trl  # noqa: F401
@@ -72,6 +73,34 @@ def test_evaluation_gives_the_same_loss_whoever_takes_it(smoothing, backend, tmp
     assert keywords and "skip_logits" not in keywords and trainer.args.use_liger_kernel
 
 
+class WithDynamicFineTuning(Trainer):
+    """As `SFTTrainer` up to TRL 1.14, where the flag leaves `loss_type="dft"` to the model."""
+
+    def compute_loss(self, model, inputs, **options):
+        if self.args.use_liger_kernel:
+            inputs |= {"skip_logits": True, "return_token_accuracy": True, "use_token_scaling": True}
+        return super().compute_loss(model=model, inputs=inputs, **options)
+
+
+def test_evaluation_takes_the_loss_that_training_does(backend, tmp_path):
+    backend("torch")
+    model, arguments = patch(small()), TrainingArguments(**settings(tmp_path, **FLAG))
+    trainer, inputs = WithDynamicFineTuning(model, arguments, eval_dataset=rows(2)), padded([14, 5])
+    with watch() as seen:
+        loss = trainer.evaluate()["eval_loss"]
+    logits, labels = small()(**inputs).logits[:, :-1], inputs["labels"][:, 1:]
+    losses = F.cross_entropy(logits[labels >= 0], labels[labels >= 0], reduction="none")
+    assert loss == pytest.approx((losses * losses.neg().exp()).mean().item(), rel=1e-4)
+    assert not seen.logits and "compute_loss" not in vars(trainer)
+
+
+def test_an_unsupported_model_cannot_swallow_the_token_scaling(process_wide, tmp_path):
+    apply_liger_kernel()
+    model, arguments = AutoModelForCausalLM.from_config(GPT2), TrainingArguments(**settings(tmp_path, **FLAG))
+    with pytest.raises(ValueError, match="GPT2LMHeadModel is not patched; turn use_liger_kernel off"):
+        WithDynamicFineTuning(model, arguments, train_dataset=rows()).train()
+
+
 def test_a_model_that_the_trainer_builds_itself(process_wide, backend, tmp_path):
     backend("torch")
     apply_liger_kernel()
@@ -117,7 +146,7 @@ def test_unpatch_gives_the_flag_back_and_a_pickle_takes_it_again(monkeypatch, ba
     monkeypatch.setattr(patcher, "_living", lambda: [model])  # other tests leave patched models behind
     unpatch()
     assert transformers.trainer.apply_liger_kernel is liger.apply_liger_kernel
-    assert not hasattr(Trainer.prediction_step, "__wrapped__")
+    assert not any(hasattr(each, "__wrapped__") for each in (Trainer.prediction_step, Trainer.compute_loss))
     with pytest.raises(ImportError, match="pip install liger-kernel"):
         trainer_for(model, tmp_path, **FLAG).train()
     assert trainer_for(pickle.loads(saved), tmp_path, **FLAG).train().training_loss > 0

@@ -1,11 +1,14 @@
 """`Trainer`'s `use_liger_kernel`, which TRL's trainers inherit. It is read in two places.
 
 `train()` hands the model to Liger-Kernel, and an evaluation step adds that package's `skip_logits` to the inputs.
+Up to TRL 1.14, `SFTTrainer` reads it too, and adds more of that package's keywords.
 """
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.compat.interception import Interception
 from liger_patch.importing import when_imported
 
@@ -35,6 +38,7 @@ class TrainerFlag:
         self._interceptions = [
             Interception(self._apply, "apply_liger_kernel", module),
             Interception(self._prediction_step, "prediction_step", module.Trainer),
+            Interception(self._compute_loss, "compute_loss", module.Trainer),
         ]
         if self.taken:
             self.take_over()
@@ -46,11 +50,27 @@ class TrainerFlag:
             stock(model, kernel_config)
 
     def _prediction_step(self, stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Our logits are only formed when read, and label smoothing or a user's own loss has to read them."""
+        """Our logits are only formed when read, and label smoothing or a user's own loss has to read them.
+
+        The flag itself stays on: up to TRL 1.14, it decides who applies `loss_type="dft"`.
+        """
         if not (trainer.args.use_liger_kernel and self.is_ours(trainer.model)):
             return stock(trainer, *args, **kwargs)
-        trainer.args.use_liger_kernel = False
-        try:
+        compute_loss = trainer.compute_loss
+
+        def keeping_logits(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+            inputs.pop("skip_logits", None)
+            return compute_loss(model, inputs, *rest, **options)
+
+        with mock.patch.object(trainer, "compute_loss", keeping_logits):
             return stock(trainer, *args, **kwargs)
-        finally:
-            trainer.args.use_liger_kernel = True
+
+    def _compute_loss(self, stock: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model that neither package has patched would swallow the keyword, and train on the plain loss."""
+        root = trainer.model
+        if inputs.get("use_token_scaling") and self.is_ours(root) and not any(map(is_attached, root.modules())):
+            raise ValueError(
+                f"use_token_scaling=True (TRL's loss_type='dft') needs a patched model, and {type(root).__name__} is "
+                "not patched; turn use_liger_kernel off"
+            )
+        return stock(trainer, model, inputs, *args, **kwargs)
