@@ -94,10 +94,21 @@ def test_evaluation_takes_the_loss_that_training_does(backend, tmp_path):
     assert not seen.logits and "compute_loss" not in vars(trainer)
 
 
-def test_an_unsupported_model_cannot_swallow_the_token_scaling(process_wide, tmp_path):
+def llava():
+    """Its language model is patched, but the loss is the outer model's."""
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    return transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=small().config)
+    )
+
+
+@pytest.mark.parametrize("build", [lambda: AutoModelForCausalLM.from_config(GPT2), llava], ids=["gpt2", "llava"])
+def test_an_unsupported_model_cannot_swallow_the_token_scaling(build, process_wide, tmp_path):
     apply_liger_kernel()
-    model, arguments = AutoModelForCausalLM.from_config(GPT2), TrainingArguments(**settings(tmp_path, **FLAG))
-    with pytest.raises(ValueError, match="GPT2LMHeadModel is not patched; turn use_liger_kernel off"):
+    model, arguments = build(), TrainingArguments(**settings(tmp_path, **FLAG))
+    with pytest.raises(ValueError, match=f"{type(model).__name__} is not patched; turn use_liger_kernel off"):
         WithDynamicFineTuning(model, arguments, train_dataset=rows()).train()
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+from transformers import PreTrainedModel
+
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.compat.interception import Interception
 from liger_patch.importing import when_imported
@@ -66,11 +68,12 @@ class TrainerFlag:
             return stock(trainer, *args, **kwargs)
 
     def _compute_loss(self, stock: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A model that neither package has patched would swallow the keyword, and train on the plain loss."""
-        root = trainer.model
-        if inputs.get("use_token_scaling") and self.is_ours(root) and not any(map(is_attached, root.modules())):
-            raise ValueError(
-                f"use_token_scaling=True (TRL's loss_type='dft') needs a patched model, and {type(root).__name__} is "
-                "not patched; turn use_liger_kernel off"
-            )
+        """A stock `forward` would swallow the keyword, and train on the plain loss."""
+        if inputs.get("use_token_scaling") and self.is_ours(root := trainer.model):
+            outer = next((each for each in root.modules() if isinstance(each, PreTrainedModel)), root)
+            if not is_attached(outer):
+                raise ValueError(
+                    "use_token_scaling=True (TRL's loss_type='dft') needs a patched model, and "
+                    f"{type(outer).__name__} is not patched; turn use_liger_kernel off"
+                )
         return stock(trainer, model, inputs, *args, **kwargs)
