@@ -165,7 +165,9 @@ def add(cls: Any, like: str) -> Family:
         return FAMILIES[kind]  # which programs written for 0.4.0 have to add
     base = FAMILIES[like]
     family = replace(base, model_type=kind, prefix=prefix, text_type=None, module=cls.__module__, names={}, like=base)
-    if not kind or family_of(kind) not in (None, family):
+    if (taken := family_of(kind)) and taken.like not in (None, base) and taken.cls("ForCausalLM") is cls:
+        raise ValueError(f"add_family: {cls.__name__} has been added with another `like`; start a new process")
+    if not kind or taken not in (None, family):
         raise ValueError(f"add_family: {cls.__name__} needs a config class with a model_type of its own, not {kind!r}")
     if family.cls("ForCausalLM") is not cls or not issubclass(cls, family.cls("PreTrainedModel")):
         raise ValueError(f"add_family: expected {cls.__name__} and {prefix}PreTrainedModel at the top of its module")

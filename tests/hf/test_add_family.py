@@ -23,7 +23,7 @@ class AlpacaConfig(LlamaConfig):
 
 @pytest.fixture
 def alpaca(monkeypatch, tmp_path):
-    def load(old="", new=""):
+    def load(old="", new="", **changes):
         source = inspect.getsource(modeling_llama).replace("Llama", "Alpaca").replace(old, new)
         source = source.replace("from .configuration_llama ", f"from {__name__} ").replace(
             "from ...", "from transformers."
@@ -33,7 +33,7 @@ def alpaca(monkeypatch, tmp_path):
         (tmp_path / "alpaca.py").write_text(source)
         monkeypatch.setitem(sys.modules, "alpaca", module)
         exec(compile(source, module.__file__, "exec"), vars(module))
-        settings = {name: value for name, value in config_for().to_dict().items() if name != "model_type"}
+        settings = {name: value for name, value in config_for(**changes).to_dict().items() if name != "model_type"}
         return module.AlpacaForCausalLM(AlpacaConfig(**settings)).to(DEVICE)
 
     yield load
@@ -54,6 +54,33 @@ def test_a_part_that_differs_is_left_alone(alpaca, fused):
     add_family(type(stock), like="llama")
     assert_as_stock(stock, padded())
     assert not fused and "differs from the stock one" in report(patch(stock))["layer"].notes[0]
+
+
+def test_heads_that_have_to_fill_the_width(alpaca, fused):
+    square = "config.hidden_size, config.hidden_size"
+    stock = alpaca("config.num_attention_heads * self.head_dim, config.hidden_size", square, hidden_size=64)
+    add_family(type(stock))
+    assert_as_stock(stock, padded(), strict=True)
+    assert fused == [28, 28]
+
+
+def test_a_model_that_cannot_be_shrunk_is_not_blamed_on_the_patch(alpaca):
+    line = "self.intermediate_size = config.intermediate_size"
+    stock = alpaca(line, line + "; assert config.vocab_size > 32")
+    add_family(type(stock))
+    assert "the stock model fails at a tiny size with AssertionError" in report(patch(stock))["mlp"].notes[0]
+
+
+def test_a_missing_norm_is_named(fused):
+    model = patch(tiny())
+    del model.model.layers[0].post_attention_layernorm
+    assert "post_attention_layernorm is missing" in str(report(model)["layer"])
+
+
+def test_another_like_for_an_added_family_is_named(alpaca):
+    add_family(cls := type(alpaca()))
+    with pytest.raises(ValueError, match="AlpacaForCausalLM has been added with another `like`"):
+        add_family(cls, like="qwen2")
 
 
 ROTATED = "query_states, key_states = apply_rotary_pos_emb(query_states, key_states, cos, sin)"

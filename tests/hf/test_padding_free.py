@@ -153,7 +153,14 @@ def test_a_hook_sees_the_callers_shape(path, caplog):
     for model in (stock, patched):
         model.model.get_submodule(path).register_forward_hook(lambda module, args, output: output + output[:, :1])
     assert_as_stock(stock, padded(), patched)
-    assert "padding is kept" in caplog.text and "hooked" in report(patched)["padding_free"].notes[0]
+    assert "padding is kept" in caplog.text and f"{path} is hooked" in report(patched)["padding_free"].notes[0]
+
+
+def test_a_hooked_adapter_is_named_by_its_path():
+    model, path = patch(with_lora(tiny())), "layers.1.mlp.up_proj.lora_A.default"
+    model.get_base_model().model.get_submodule(path).register_forward_hook(lambda *_: None)
+    results(model, padded())
+    assert f"{path} is hooked" in report(model)["padding_free"].notes[0]
 
 
 def test_a_module_that_looks_across_tokens_sees_the_callers_shape():

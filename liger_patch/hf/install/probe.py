@@ -41,14 +41,16 @@ def is_probe(model: Any) -> bool:
     return getattr(model.config, "_liger_probe", False)
 
 
-def shrunk(config: Any) -> Any:
+def shrunk(config: Any, family: Family) -> Any:
     whole = copy.deepcopy(config)
     tiny = whole.get_text_config()
     tiny.per_layer_config = None
     # The head size stays, as some rotary settings are lists of that length. Some families take it from the width.
     tiny.head_dim = getattr(tiny, "head_dim", None) or tiny.hidden_size // tiny.num_attention_heads
     changes = _TINY | {name: value for name, value in _WHERE_USED.items() if getattr(tiny, name, None)}
-    changes["hidden_size"] = 16 if hasattr(type(tiny), "head_dim") else 4 * tiny.head_dim
+    # An added family may have the setting and still count on its heads to fill the width, as Helium does.
+    filled = family.is_added and tiny.hidden_size == tiny.num_attention_heads * tiny.head_dim
+    changes["hidden_size"] = 16 if hasattr(type(tiny), "head_dim") and not filled else 4 * tiny.head_dim
 
     lists = {name: values for name in _PER_LAYER if (values := getattr(tiny, name, None))}
     kinds = sorted(set(zip(*lists.values(), strict=False))) or [()]

@@ -45,7 +45,7 @@ def verdict(config: Any, family: Family, options: Options) -> Verdict:
         options = dataclasses.replace(options, attention_normalizer="softmax", attention=True, softmax=True)
     wanted = tuple(part for part in placement.parts_of(family, options.parts) if not placement.of_family(family, part))
     try:
-        tiny = probe.shrunk(config)
+        tiny = probe.shrunk(config, family)
     except Exception as error:
         reason = f"no tiny model can be made from its config: {type(error).__name__}: {error}"
         return Verdict(dict.fromkeys(wanted, reason))
@@ -97,6 +97,9 @@ def _fault(config: Any, family: Family, options: Options, names: tuple[str, ...]
     try:
         model = probe.build(config, family)
         expected = probe.results(model, family.is_added)
+    except Exception as error:
+        return f"it cannot be checked, as the stock model fails at a tiny size with {type(error).__name__}: {error}"
+    try:
         placements = {part: placement.place(model, family, part) for part in names}
         parts.install(model, family, Record(options, False), placements, ("text",))
         actual = probe.results(model, family.is_added)

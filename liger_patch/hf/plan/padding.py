@@ -44,8 +44,8 @@ def of_modules(decoder: Any, pending: list[tuple[str, Any]]) -> Fallback | None:
             return logged(f"{name} is hooked")
         if not is_known(module, decoder, _TOKEN_WISE) or isinstance(module, _ACROSS_TOKENS):
             return logged(f"{name} is a {type(module).__name__}, which may look across tokens")
-        # A delta layer only reads its convolution's weight.
-        pending += [pair for pair in module._modules.items() if (role_of(module), pair[0]) != ("delta", "conv1d")]
+        read = "conv1d" if role_of(module) == "delta" else None  # a delta layer only reads its convolution's weight
+        pending += [(f"{name}.{key}", child) for key, child in module._modules.items() if key != read]
     return None
 
 

@@ -22,7 +22,9 @@ def weightless(name: str, module: Any) -> float:
 
 
 def _patched(name: str, module: Any) -> tuple[Any, float]:
-    if module is None or role_of(module := saved_copy(name, module)) != "rms_norm":
+    if module is None:
+        raise Unsupported(f"{name} is missing")
+    if role_of(module := saved_copy(name, module)) != "rms_norm":
         raise Unsupported(f"{name} is a {type(module).__name__} that is not patched")
     require_plain(name, module)
     return module, number(f"the epsilon of {name}", eps_of(module))
