@@ -10,7 +10,14 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    BitsAndBytesConfig,
+)
 
 from liger_patch import cli, kernels
 from liger_patch.engine.call import LayerCall
@@ -115,8 +122,8 @@ def with_added_tokens():
     return with_lora(model, modules_to_save=["embed_tokens", "lm_head"])
 
 
-def classifier(task):
-    model = small(auto=AutoModelForSequenceClassification, num_labels=3)
+def classifier(task, auto=AutoModelForSequenceClassification):
+    model = small(auto=auto, num_labels=3)
     return with_lora(model, task_type=task, target_modules=["v_proj"], modules_to_save=["score"])
 
 
@@ -125,6 +132,7 @@ KINDS = {
     "added tokens": with_added_tokens,
     "a classifier": lambda: classifier("SEQ_CLS"),
     "a classifier without a task": lambda: classifier(None),
+    "a classifier of tokens": lambda: classifier("TOKEN_CLS", AutoModelForTokenClassification),
     "a backbone": lambda: with_lora(small(auto=AutoModel), task_type="FEATURE_EXTRACTION"),
     "ia3": lambda: peft.get_peft_model(small(), peft.IA3Config("CAUSAL_LM")),
     "a prompt": lambda: peft.get_peft_model(small(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=3)),
@@ -134,7 +142,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_model_is_the_one_that_was_saved(kind, base, check):
     trained, inputs = KINDS[kind]().eval(), {"input_ids": batch()["input_ids"]}
-    if kind in ("a classifier", "a classifier without a task", "a backbone"):  # their decoders were drawn otherwise
+    if kind.startswith(("a classifier", "a backbone")):  # their decoders were drawn otherwise
         for name, parameter in small().model.named_parameters():
             owner = trained.get_base_model().base_model.get_submodule(name.removesuffix(".weight"))
             owner.weight.data.copy_(parameter)
@@ -142,6 +150,16 @@ def test_the_model_is_the_one_that_was_saved(kind, base, check):
     torch.testing.assert_close(built(folder)(**inputs)[0], trained(**inputs)[0])
     status, result = check(folder)
     assert status == 0 and result["comparisons"][0]["compared"] and result["adapter"]["weights"] == "saved", result
+
+
+@pytest.mark.parametrize(
+    ("auto", "task", "flags"),
+    [(AutoModelForTokenClassification, "TOKEN_CLS", ["--4bit"]), (AutoModelForQuestionAnswering, "QUESTION_ANS", [])],
+)
+def test_a_head_for_each_token(auto, task, flags, base, check):
+    folder = saved(with_lora(small(auto=auto), task_type=task, target_modules=["v_proj"]), base)
+    status, result = check(folder, *flags)
+    assert status == 0 and result["class"] == auto.__name__.replace("AutoModel", "Llama"), result
 
 
 @pytest.mark.parametrize("alone", [False, True], ids=["whole", "its language model"])
@@ -273,6 +291,13 @@ def test_a_broken_adapter_is_bad_usage(message, adapter, check):
 def test_flags_that_do_not_go_with_the_model(base, adapter, check):
     assert check(adapter, "--lora")[0] == 2 and "leave out --lora" in check.stderr
     assert check(base, "--base", str(base))[0] == 2 and "--base is for an adapter" in check.stderr
+    assert check(adapter, "--base", str(adapter))[0] == 2 and "holds an adapter, not a model" in check.stderr
+
+
+def test_a_trainers_output_folder_points_to_a_checkpoint(adapter, check):
+    (run := adapter.parent / "run").mkdir()
+    checkpoint = adapter.rename(run / "checkpoint-5")
+    assert check(run)[0] == 2 and f"name a folder in it, such as {checkpoint}" in check.stderr
 
 
 @pytest.mark.parametrize(

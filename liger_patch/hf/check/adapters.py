@@ -13,7 +13,12 @@ from liger_patch.hf.check.errors import BadInput, as_bad_input, require
 
 RANK = 16
 SPREAD = 0.02  # of a factor that would be zero. An adapter then moves its linear's output by about a tenth.
-_TASKS = {"SEQ_CLS": "ForSequenceClassification", "FEATURE_EXTRACTION": "Model"}
+_TASKS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "Model",
+}
 
 
 @dataclass

@@ -14,6 +14,8 @@ _TABLES = {
     "ForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "ForConditionalGeneration": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "ForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "ForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "ForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
     "Model": "MODEL_MAPPING",
 }
 
@@ -48,7 +50,7 @@ class Base:
         if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
             config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
         torch.manual_seed(0)
-        quantised = self._in_four_bits(config, device, dtype) if self.four_bit else {}
+        quantised = self._in_four_bits(cls, config, device, dtype) if self.four_bit else {}
         if self.fresh:
             model = _fresh(cls, config, device, settings)
             if not quantised:
@@ -62,9 +64,11 @@ class Base:
             notes.append(f"{len(made_up)} weights, such as {made_up[0]}, are not the checkpoint's")
         return model if quantised else model.to(device)
 
-    def _in_four_bits(self, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    def _in_four_bits(self, cls: Any, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         """Arguments for `from_pretrained`: QLoRA's usual format, unless the checkpoint has its own."""
         usual = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        if cls.__name__.endswith("ForTokenClassification"):
+            usual["llm_int8_skip_modules"] = ["score"]  # transformers spares only a head without a bias
         chosen = (self.stored_in_four_bits or usual) | {"bnb_4bit_compute_dtype": dtype}
         quantisation, placing = transformers.BitsAndBytesConfig.from_dict(chosen), {"device_map": {"": device}}
         if self.stored_in_four_bits and not self.fresh:
@@ -88,6 +92,10 @@ def read_config(source: str) -> Any:
     if not source or not (can_be_on_the_hub(source) or path.exists()):
         raise BadInput(f"{source!r} does not exist; expected a hub name, a folder or a config.json")
     if path.is_dir() and not (path / "config.json").exists():
+        if (path / "adapter_config.json").exists():
+            raise BadInput(f"the folder {source!r} holds an adapter, not a model")
+        if saved := [each.parent for each in path.glob("*/*config.json")]:  # a trainer's output_dir
+            raise BadInput(f"the folder {source!r} has no config.json; name a folder in it, such as {max(saved)}")
         wanted = "adapter_config.json" if any(path.glob("adapter_model.*")) else "config.json"
         raise BadInput(f"the folder {source!r} has no {wanted}")
     with as_bad_input(f"cannot read a config from {source!r}"):

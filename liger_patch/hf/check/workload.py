@@ -34,7 +34,7 @@ class Workload:
         if "labels" in self.inputs:
             return output.loss
         values = output[0].float()  # hidden states or a head's scores
-        if values.shape[:2] == self.real.shape and values.dim() == 3:
+        if values.shape[:2] == self.real.shape and (values.dim() == 3 or "start_logits" in output):
             values = values[self.real]
         if self.target is None:
             self.target = torch.randn(values.shape, generator=torch.Generator().manual_seed(self.seed)).to(values)
