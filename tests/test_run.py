@@ -113,6 +113,7 @@ def test_every_option_is_a_flag():
         ("", "name a script"),
         ("-m", "name a script"),
         ("trian.py", "'trian.py' is neither a Python script nor a command"),
+        ("train.sh", "put the command that runs it, such as bash, before it"),
         ("--fp9 train.py", "unrecognized arguments: --fp9"),
         ("--activation-memory train.py", "activation_memory is 'train.py'; expected None, 'auto'"),
         ("--activation-memory nan train.py", "activation_memory is nan"),
@@ -122,6 +123,7 @@ def test_every_option_is_a_flag():
 def test_bad_usage_starts_nothing(line, message, capsys, monkeypatch):
     monkeypatch.setattr(os, "execvpe", lambda *_: pytest.fail("it was started"))
     write("train.py", "")
+    write("train.sh", "")
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", *line.split()])
     assert message in capsys.readouterr().err

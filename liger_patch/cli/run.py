@@ -23,6 +23,7 @@ from liger_patch import startup
 from liger_patch.startup import notes
 
 _STARTUP = Path(startup.__file__).resolve().parent
+_SCRIPTS = (".py", ".pyc", ".pyz", ".zip")
 # Read as a file, since importing its package would spend seconds on torch and transformers.
 _TABLE = runpy.run_path(str(_STARTUP.parent / "hf" / "options.py"))
 
@@ -97,7 +98,8 @@ def _command(args: argparse.Namespace) -> list[str]:
     if _is_python(words[0]):
         return [*_python(args), *words]
     if not shutil.which(words[0]):
-        args.refuse(f"{words[0]!r} is neither a Python script nor a command on PATH; for a module, put -m before it")
+        first = "the command that runs it, such as bash," if os.path.isfile(words[0]) else "-m, if it is a module,"
+        args.refuse(f"{words[0]!r} is neither a Python script nor a command on PATH; put {first} before it")
     return words
 
 
@@ -105,7 +107,8 @@ def _is_python(path: str) -> bool:
     """An executable file without `.py`, such as `./train.sh` or `.venv/bin/trl`, names its own interpreter."""
     if os.path.isdir(path):
         return os.path.isfile(os.path.join(path, "__main__.py"))
-    return os.path.exists(path) and (path.endswith(".py") or not shutil.which(path))
+    suffix = Path(path).suffix
+    return os.path.exists(path) and (suffix in _SCRIPTS or not (suffix or shutil.which(path)))
 
 
 def _python(args: argparse.Namespace) -> list[str]:
