@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from liger_patch import versions as _versions
 
 if TYPE_CHECKING:
+    from liger_patch import ops as ops
     from liger_patch import optim as optim
+    from liger_patch import transformers as transformers
     from liger_patch.hf import *  # noqa: F403
 
 __all__ = [
@@ -63,8 +65,8 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any name, suc
         if name in __all__:
             _versions.require("torch", "transformers")
             return getattr(importlib.import_module("liger_patch.hf"), name)
-        if name == "optim":
-            return importlib.import_module("liger_patch.optim")
+        if name in ("ops", "optim", "transformers"):
+            return importlib.import_module(f"liger_patch.{name}")
         raise AttributeError(f"module 'liger_patch' has no attribute {name!r}")
 
 

@@ -142,7 +142,7 @@ import sys
 import liger_patch
 assert not {"torch", "transformers", "triton"} & set(sys.modules), "import liger_patch"
 
-import liger_patch.ops
+liger_patch.ops.softmax, liger_patch.transformers.LigerRMSNorm
 import torch
 assert "transformers" not in sys.modules and not torch.cuda.is_initialized(), "import liger_patch.ops"
 

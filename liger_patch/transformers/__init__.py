@@ -101,6 +101,8 @@ __all__ = [
     "liger_rotary_pos_emb",
 ]
 
+sys.meta_path.append(_missing.Submodules)
+
 if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
     def __getattr__(name: str) -> Any:

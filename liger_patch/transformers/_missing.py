@@ -16,7 +16,7 @@ _ADVICE = {
     "LigerFusedLinearScoreCenteringLoss ISCorrection": "build the loss on liger_patch.ops.token_logprobs",
     "LigerVocabParallelCrossEntropy": "use torch.distributed.tensor.parallel.loss_parallel",
     "LigerTVDLoss LigerFusedCETVDLoss": _TORCH,
-    "LigerDyT LigerPolyNorm LigerReLUSquared LigerMHC LigerMultiTokenAttention": _TORCH,
+    "LigerDyT LigerPolyNorm LigerReLUSquared LigerMHC LigerMultiTokenAttention LigerGroupNorm": _TORCH,
     "is_transformers_available": "leave the check out, as transformers is installed with liger_patch",
     "functional": "use liger_patch.ops",
     "monkey_patch": "import the one-liners from liger_patch.transformers itself",
@@ -31,3 +31,14 @@ def advice(name: str) -> str | None:
             "liger_patch.add_family(ItsForCausalLM, like='llama') returns a one-liner"
         )
     return _BY_NAME.get(name)
+
+
+class Submodules:
+    """The last of Python's finders. Code that had `liger_kernel` replaced may import from submodules, which we lack."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        package, _, last = name.rpartition(".")
+        if package == __package__:
+            remedy = _BY_NAME.get(last, f"import the same names from {package} itself")
+            raise ModuleNotFoundError(f"No module named {name!r}: {remedy}", name=name)

@@ -47,6 +47,15 @@ def test_a_name_that_we_lack_says_what_to_use(name):
     assert not hasattr(transformers, name) and name not in dir(transformers)
 
 
+@pytest.mark.parametrize(
+    ("module", "remedy"),
+    [("rms_norm", "import the same names from liger_patch.transformers itself"), ("functional", "use liger_patch.ops")],
+)
+def test_a_submodule_that_we_lack_says_what_to_use(module, remedy):
+    with pytest.raises(ModuleNotFoundError, match=remedy):
+        exec(f"from liger_patch.transformers.{module} import anything")
+
+
 def test_a_star_import_works_and_an_unknown_name_is_an_ordinary_error():
     exec("from liger_patch.transformers import *", names := {})
     assert set(names) - {"__builtins__"} == set(transformers.__all__)
