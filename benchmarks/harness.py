@@ -52,7 +52,8 @@ def processes(count: int, preload: Sequence[str]) -> concurrent.futures.ProcessP
 
 def save(path: Path, name: str, result: dict[str, Any], problems: list[str]) -> None:
     """Put one workload's or case's figures into a result file. Those already there stay, if the setting is the same."""
-    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    found = reversed(list(importlib.metadata.distributions()))  # of two versions on the path, the first is imported
+    installed = {each.name.lower().replace("_", "-"): each.version for each in found}
     setting = {"date": str(datetime.date.today()), "gpu": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
     setting |= {package: installed[package] for package in PACKAGES if package in installed}
     record = json.loads(path.read_text()) if path.exists() else {}

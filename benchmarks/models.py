@@ -32,10 +32,9 @@ KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "jobs": (jobs.measure, ("stock", "liger", "unsloth", "ours"), WORKLOADS["jobs"]),
     "first_loss": (jobs.measure, ("fp32", "stock", "liger", "ours"), {"gemma4": WORKLOADS["jobs"]["sft-gemma4-lora"]}),
     "training": (apart(training.measure), TRAINING_ARMS, WORKLOADS["training"]),
-    "fp8": (apart(training.measure), ("ours", "torchao", "fp8"), WORKLOADS["options"]),
     "families": (apart(training.measure), ("stock", "liger", "ours"), WORKLOADS["families"]),
     "largest": (apart(training.measure), ("ours",), WORKLOADS["largest"]),
-    "options": (apart(training.measure), ("ours",), WORKLOADS["options"]),
+    "options": (apart(training.measure), ("ours", "torchao", "fp8"), WORKLOADS["options"]),
     "long_step": (apart(long_step.measure), ("ours",), WORKLOADS["long_step"]),
     "lengths": (apart(training.over_lengths), ("stock", "liger", "expert", "ours"), WORKLOADS["lengths"]),
     "longest": (apart(training.longest), TRAINING_ARMS, WORKLOADS["longest"]),
@@ -52,10 +51,10 @@ def objections(by_arm: dict[str, dict[str, Any]]) -> list[str]:
     found = [f"{arm} failed: {result['error']}" for arm, result in by_arm.items() if "error" in result]
     ran = {arm: result for arm, result in by_arm.items() if "error" not in result}
     for arm, result in ran.items():
-        leader, first = next(iter(ran.items()))
         if result.get("dead_gradients"):
             found.append(f"{arm} leaves {result['dead_gradients']} gradients zero or NaN")
         for name, share in AGREEMENT.items():
+            leader, first = next((each for each in ran.items() if name in each[1]), (arm, result))
             if name in result and not abs(result[name] - first[name]) <= share * abs(first[name]):
                 found.append(f"{name} is {result[name]:.4f} for {arm} and {first[name]:.4f} for {leader}")
     return found

@@ -9,9 +9,8 @@ from liger_patch.hf.plan.placement import of_family
 NAMES = {
     "ours": "liger_patch", "liger": "Liger", "cudnn": "cuDNN", "flash2": "FlashAttention-2", "adasplash": "AdaSplash",
     "varlen": "varlen_attn", "static": "static cache, compiled", "plain": "`fast_generate=False`",
-    "unsloth": "Unsloth",
+    "unsloth": "Unsloth", "fp8": "liger_patch, `fp8=True`",
 }  # fmt: skip
-HEADLINES = ("llama1b-dense", "qwen3-dense", "gemma3-dense", "llama1b-padded", "qwen3-small-lora", "llama8b-lora")
 PASSES = ("forward", "backward", "both")
 Results = dict[str, dict[str, Any]]  # by workload, then by arm
 
@@ -37,10 +36,10 @@ def arms_table(
     return table([first, *(NAMES.get(arm, arm) for arm in arms), *(name.replace("_", " ") for name in more)], rows)
 
 
-def lead_over(*peers: str) -> Callable[[Any], str]:
+def lead_over(*peers: str, of: str = "ours") -> Callable[[Any], str]:
     def lead(by_arm: dict[str, Any]) -> str:
         times = [by_arm[arm]["ms"][1] for arm in peers if "ms" in by_arm.get(arm, ())]
-        return f"{min(times) / by_arm['ours']['ms'][1]:.2f}x" if times and "ms" in by_arm["ours"] else ""
+        return f"{min(times) / by_arm[of]['ms'][1]:.2f}x" if times and "ms" in by_arm[of] else ""
 
     return lead
 
@@ -130,6 +129,10 @@ def kernels_table(results: dict[str, Any], bound: str | None = None) -> str:
     return table(["Case", "liger_patch, us", f"Share of {limit}", "Peak MiB", "Peers, us"], rows)
 
 
+def _only(results: Results, *arms: str) -> Results:
+    return {name: {arm: by_arm[arm] for arm in arms} for name, by_arm in results.items()}
+
+
 def tables(records: dict[str, Any]) -> dict[str, str]:
     results = {kind: record.get("results") for kind, record in records.items()}
     problems = [f"- {problem}" for record in records.values() for problem in record.get("problems", ())]
@@ -137,14 +140,22 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
         [name, *(str(x["ours"][state]) for state in ("cold_s", "warm_s"))] for name, x in results["first_call"].items()
     )
     return {
-        "headline": steps_table({name: results["training"][name] for name in HEADLINES}),
         "jobs": jobs_table(results["jobs"]),
-        "jobs-h200": jobs_table(results["jobs_h200"]),
+        "jobs-h200": jobs_table(results["jobs_h200"] | results["jobs_h200_later"]),
         "optimizer": arms_table(
             "Parameters", results["optimizer"], lambda x: f"{x['device_ms']:.2f} ({x['share_of_bandwidth']:.0%})"
         ),
         "without-kernels": without_kernels_table(results["without_kernels_cpu"] | results["without_kernels_gpu"]),
         "training": steps_table(results["training"]),
+        "dense": steps_table(results["dense_h200"]),
+        "options": arms_table("Workload", _only(results["options"], "ours"), time_and_memory),
+        "fp8": arms_table(
+            "Workload",
+            _only(results["options"], "torchao", "fp8"),
+            time_and_memory,
+            over_torchao=lead_over("torchao", of="fp8"),
+        ),
+        "losses": kernels_table(results["losses_h200"]),
         "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),
         "longest": arms_table(
             "Workload", results["longest"], lambda x: f"{x['length']:,} ({x['peak_gib']:.1f} GiB, {x['seconds']:.0f} s)"

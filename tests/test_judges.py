@@ -104,3 +104,8 @@ def test_the_benchmarks_objections(change, complaint):
     stock = {"first_loss": 12.0, "last_loss": 11.0, "first_gradient_norm": 2.0, "dead_gradients": 0}
     found = models.objections({"stock": stock, "ours": stock | change})
     assert complaint in found[0] if complaint else not found
+
+
+def test_a_figure_is_compared_among_the_arms_that_have_it():
+    by_arm = {"ours": {}, "torchao": {"last_loss": 4.0}, "fp8": {"last_loss": 5.0}}
+    assert models.objections(by_arm) == ["last_loss is 5.0000 for fp8 and 4.0000 for torchao"]
