@@ -1,14 +1,19 @@
 """The linear cross-entropy whose softmax is in the head's product. Here a small head counts as large."""
 
+import functools
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from liger_patch import kernels, ops
+from liger_patch import hardware, kernels, ops
+from liger_patch.kernels.head_product import suits
 from liger_patch.ops import _head_chunks as chunking
-from tests.ops.test_losses import check_linear, labels_for
-from tests.support import BF16, ON_GPU, exhaustive, randn, tensor
+from liger_patch.ops.internal import with_token_scaling
+from liger_patch.testing.accuracy import assert_matches
+from tests.ops.test_losses import check_linear, labels_for, unfused
+from tests.support import BF16, DEVICE, ON_GPU, exhaustive, randn, tensor
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +42,44 @@ def test_in_chunks_with_one_input_frozen(frozen, launched, monkeypatch):
     arguments[frozen].requires_grad_(False)
     check_linear(*arguments)
     assert launched.count("head_label_logits") == 3
+
+
+@pytest.mark.parametrize("rows", [37, 300], ids=["deferred", "in chunks"])
+def test_fp32_weights_under_autocast_and_a_second_backward_pass(rows, launched, monkeypatch):
+    monkeypatch.setattr(chunking, "CHUNK_ROWS", 64)
+    hidden, weight, _, labels = inputs(rows)
+    hidden, weight = (x.detach().float().requires_grad_() for x in (hidden, weight))
+    with torch.autocast(DEVICE, BF16):
+        loss = ops.linear_cross_entropy(hidden, weight, labels)
+    (loss * -3).backward(retain_graph=True)
+    loss.backward()
+    exact = torch.autograd.grad(-2 * F.cross_entropy(hidden.double() @ weight.double().T, labels), (hidden, weight))
+    assert "head_exponentials" in launched
+    assert all((x.grad - y).norm() < 2**-8 * y.norm() for x, y in zip((hidden, weight), exact, strict=True))
+
+
+def test_token_scaling(launched):
+    hidden, weight, _, labels = inputs(scale=3)
+
+    def scaled(op):
+        return lambda h, w: with_token_scaling(functools.partial(op, h, w), labels, ignore_index=-100)
+
+    def plain(h, w, labels, reduction, **_):
+        return unfused(F.linear(h, w), labels, reduction)
+
+    assert_matches(scaled(ops.linear_cross_entropy), scaled(plain), hidden, weight)
+    assert "head_exponentials" in launched
+
+
+def test_which_heads_it_takes(monkeypatch):
+    weight, rows = torch.empty(1001, 128, dtype=BF16), 200_000
+    monkeypatch.setattr(hardware, "pretended", hardware.Hardware("nvidia", 90))
+    assert suits(weight, rows) and not suits(weight, rows // 2)
+    misaligned = weight.flatten()[1:-127].view(1000, 128)
+    for other in (weight.half(), weight[:, :64], weight[:, :96].contiguous(), misaligned):
+        assert not suits(other, rows)
+    monkeypatch.setattr(hardware, "pretended", hardware.Hardware("nvidia", 100))
+    assert not suits(weight, rows)
 
 
 @pytest.mark.parametrize("scale", [6, 12, 60, 3000])
