@@ -1,5 +1,6 @@
 """The docs' tables, from the benchmarks' results and from the table of families."""
 
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -139,6 +140,7 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
     firsts = (
         [name, *(str(x["ours"][state]) for state in ("cold_s", "warm_s"))] for name, x in results["first_call"].items()
     )
+    setting = ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items())
     return {
         "jobs": jobs_table(results["jobs"]),
         "jobs-h200": jobs_table(results["jobs_h200"] | results["jobs_h200_later"]),
@@ -167,6 +169,6 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
         "matmul-bound": kernels_table(results["kernels"], "matmul"),
         "ops-h200": kernels_table(results["kernels_h200"]),
         "objections": "\n".join(problems) or "None.",
-        "setting": ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items()) + ".",
+        "setting": textwrap.fill(f"{setting}.", 120, break_on_hyphens=False),
         "families": families_table(),
     }
