@@ -70,7 +70,7 @@ def suits(weight: Tensor, rows: int) -> bool:
     return (
         (gpu.vendor, gpu.arch) == ("nvidia", 90)
         and weight.dtype == torch.bfloat16
-        and rows * len(weight) >= LEAST_LOGITS
+        and LEAST_LOGITS <= rows * len(weight) < 2**31  # more have never been tried
         and weight.shape[1] % DEPTH == 0
         and weight.is_contiguous()
         and weight.data_ptr() % 16 == 0

@@ -74,7 +74,7 @@ def test_token_scaling(launched):
 def test_which_heads_it_takes(monkeypatch):
     weight, rows = torch.empty(1001, 128, dtype=BF16), 200_000
     monkeypatch.setattr(hardware, "pretended", hardware.Hardware("nvidia", 90))
-    assert suits(weight, rows) and not suits(weight, rows // 2)
+    assert suits(weight, rows) and not suits(weight, rows // 2) and not suits(weight, rows * 11)
     misaligned = weight.flatten()[1:-127].view(1000, 128)
     for other in (weight.half(), weight[:, :64], weight[:, :96].contiguous(), misaligned):
         assert not suits(other, rows)
