@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -24,10 +25,12 @@ NOTHING = "liger-patch: warning: nothing was patched, as the program built no tr
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch, backend):
     backend("torch")
-    (tmp_path / "temporary").mkdir()
     monkeypatch.chdir(tmp_path)
-    for name, value in {"PYTHONPATH": ROOT, "TMPDIR": tmp_path / "temporary", "OMP_NUM_THREADS": 1}.items():
-        monkeypatch.setenv(name, str(value))
+    # Not under `tmp_path`, whose name is too long for a socket's. A loader's workers would then hang.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        for name, value in {"PYTHONPATH": ROOT, "TMPDIR": temporary, "OMP_NUM_THREADS": 1}.items():
+            monkeypatch.setenv(name, str(value))
+        yield
 
 
 def write(path, text):
@@ -215,7 +218,7 @@ def test_a_training_script_is_patched_says_so_once_and_gets_the_same_loss(way):
     expected = losses()
     assert said(run(*ours, "train.py", "flag")) == ["patched LlamaForCausalLM, with rope=False"]
     assert losses() == pytest.approx(expected, rel=1e-5) and len(expected) == (2 if plain is TORCHRUN else 1)
-    assert not list(Path("temporary").glob("liger-patch*"))
+    assert not list(Path(os.environ["TMPDIR"]).glob("liger-patch*"))
 
 
 def test_models_that_are_not_supported_are_named_at_exit():
