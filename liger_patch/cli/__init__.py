@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import json
 import math
 import sys
@@ -35,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="liger-patch", description="Run a program patched, or check a model first.")
-    parser.add_argument("--version", action="version", version=f"liger-patch {_version()}")
+    version = environment.version("liger-patch") or "(not installed: run from a checkout)"
+    parser.add_argument("--version", action="version", version=f"liger-patch {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     run.add_parser(commands)
     checking = check.add_parser(commands)
@@ -43,13 +43,6 @@ def _parser() -> argparse.ArgumentParser:
     for command in (checking, env):
         command.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("liger-patch")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed: run from a checkout)"
 
 
 def _finite(value: Any) -> Any:

@@ -29,7 +29,7 @@ def describe() -> dict[str, dict[str, Any]]:
             "c_compiler": toolchain.c_compiler(),
             "build_tools": _answer(_build_tools),
         },
-        "packages": {name: _answer(_version, name) for name in PACKAGES},
+        "packages": {name: _answer(version, name) for name in PACKAGES},
         "imports": {name: _answer(_imports, name) for name in MODULES},
         "gpu": {"runtime": _answer(_runtime), "devices": _answer(_devices), "test_kernel": _answer(_test_kernel)},
         "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
@@ -48,7 +48,7 @@ def _build_tools() -> str:
     return "ok" if lack is None else f"on a GPU, Triton {lack}"
 
 
-def _version(package: str) -> str | None:
+def version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -59,9 +59,8 @@ def patch_process(family: Family | None, options: Options) -> None:
     One that was patched singly stays as it is.
     """
     living = [model for model in _living() if _covers(family, model)]
-    single = [model for model in living if (record := record_of(model)) and not record.process_wide]
-    skipped = {inner for model in living for inner in model.modules() if inner is not model} | set(single)
-    apply([find_models(model)[0] for model in living if model not in skipped], options, process_wide=True)
+    single = {model for model in living if (record := record_of(model)) and not record.process_wide}
+    apply([find_models(model)[0] for model in _outermost(living) if model not in single], options, process_wide=True)
     _process_wide.pop(family, None)
     _process_wide[family] = options
     _after_building.install()
@@ -156,6 +155,11 @@ def _living() -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
 
 
+def _outermost(models: list[Any]) -> list[Any]:
+    inner = {module for model in models for module in model.modules() if module is not model}
+    return [model for model in models if model not in inner]
+
+
 def _flag_means_us(model: Any) -> bool:
     """In a patched process, a model that we cannot serve is still Liger-Kernel's, if that is installed."""
     modules = list(model.modules())
@@ -169,8 +173,7 @@ def _honour_flag(root: Any, config: dict[str, Any]) -> None:
     models = [model for model in root.modules() if is_supported(model)]
     if not models:
         warn_once(f"use_liger_kernel=True does nothing, as {type(root).__name__} is not supported")
-    inner = {module for model in models for module in model.modules() if module is not model}
-    for model in (model for model in models if model not in inner):
+    for model in _outermost(models):
         record = record_of(model)
         options = parse((vars(record.options) if record else {}) | liger_kernel.options_in(config, model))
         if record is None or options != record.options:

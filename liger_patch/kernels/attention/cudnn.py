@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from liger_patch import hardware
+from liger_patch.kernels.math import LOG2E
 
-LOG2E = math.log2(math.e)
 # By head size. On an H200 both passes together are 8 to 20% faster from here on.
 LEAST_ROUND_LENGTHS = {64: 16384, 128: 8192}
 ROUND = 1024
@@ -37,13 +37,13 @@ def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output with its tokens outermost, and each query's base-2 log-sum-exp."""
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
-    return out.transpose(1, 2).contiguous().transpose(1, 2), lse.reshape(q.shape[:3]).contiguous() * LOG2E
+    return out.transpose(1, 2).contiguous().transpose(1, 2), lse.reshape(q.shape[:3]).contiguous() * LOG2E.value
 
 
 def backward(dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Any:
     """dq, dk and dv."""
     no_dropout, length = q.new_empty((), dtype=torch.int64), q.shape[2]
-    saved = out, lse[..., None] / LOG2E, no_dropout, no_dropout
+    saved = out, lse[..., None] / LOG2E.value, no_dropout, no_dropout
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
         dout, q, k, v, *saved, None, None, None, length, length, 0.0, True, scale=scale
     )
