@@ -3,8 +3,10 @@
 # ruff: noqa: F405
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from liger_patch import _missing
 from liger_patch import versions as _versions
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ __all__ = [
     "report",
     "unpatch",
 ]
+
+sys.meta_path.append(_missing.Submodules)
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any name, such as a misspelt one-liner
 

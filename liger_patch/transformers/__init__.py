@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import liger_patch
-from liger_patch.transformers import _missing
+from liger_patch import _missing
 from liger_patch.transformers._cross_entropy import (
     CrossEntropyOutput,
     LigerCrossEntropyLoss,
@@ -100,8 +100,6 @@ __all__ = [
     "apply_liger_kernel_to_smollm3",
     "liger_rotary_pos_emb",
 ]
-
-sys.meta_path.append(_missing.Submodules)
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 

@@ -49,11 +49,19 @@ def test_a_name_that_we_lack_says_what_to_use(name):
 
 @pytest.mark.parametrize(
     ("module", "remedy"),
-    [("rms_norm", "import the same names from liger_patch.transformers itself"), ("functional", "use liger_patch.ops")],
+    [
+        ("transformers.rms_norm", "import the same names from liger_patch.transformers itself"),
+        ("transformers.functional", "use liger_patch.ops"),
+        ("chunked_loss", "liger_patch.ops.token_logprobs"),
+        ("chunked_loss.dpo_loss", "liger_patch.ops.token_logprobs"),
+        ("env_report", "run liger-patch env"),
+        ("ops.swiglu", "the ops are plain functions"),
+        ("nothing", "No module named 'liger_patch.nothing'$"),
+    ],
 )
 def test_a_submodule_that_we_lack_says_what_to_use(module, remedy):
     with pytest.raises(ModuleNotFoundError, match=remedy):
-        exec(f"from liger_patch.transformers.{module} import anything")
+        exec(f"from liger_patch.{module} import anything")
 
 
 def test_a_star_import_works_and_an_unknown_name_is_an_ordinary_error():

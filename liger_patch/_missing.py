@@ -22,6 +22,13 @@ _ADVICE = {
     "monkey_patch": "import the one-liners from liger_patch.transformers itself",
 }
 _BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+_MODULES = {
+    "chunked_loss": "build preference losses on liger_patch.ops.token_logprobs, and distil with ops.linear_divergence",
+    "env_report": "run liger-patch env",
+    "functional": "use liger_patch.ops",
+    "backends": "use liger_patch.ops.pin and liger_patch.ops.register",
+    "megatron": "keep Liger-Kernel's",
+}
 
 
 def advice(name: str) -> str | None:
@@ -39,6 +46,10 @@ class Submodules:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         package, _, last = name.rpartition(".")
-        if package == __package__:
-            remedy = _BY_NAME.get(last, f"import the same names from {package} itself")
+        remedy = {
+            "liger_patch": _MODULES.get(last),
+            "liger_patch.ops": f"the ops are plain functions with gradients, such as {package}.swiglu",
+            "liger_patch.transformers": _BY_NAME.get(last, f"import the same names from {package} itself"),
+        }.get(package)
+        if remedy:
             raise ModuleNotFoundError(f"No module named {name!r}: {remedy}", name=name)
