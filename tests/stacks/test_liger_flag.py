@@ -12,6 +12,7 @@ from transformers.integrations import liger
 
 from liger_patch import apply_liger_kernel, apply_liger_kernel_to_gemma, patch, report, unpatch
 from liger_patch.hf.api import patcher
+from liger_patch.hf.compat.trainer_flag import TrainerFlag
 from liger_patch.hf.plan.state import record_of
 from tests.hf.models import padded, with_lora
 from tests.hf.test_patching import GPT2, is_stock
@@ -161,6 +162,19 @@ def test_unpatch_gives_the_flag_back_and_a_pickle_takes_it_again(monkeypatch, ba
     with pytest.raises(ImportError, match="pip install liger-kernel"):
         trainer_for(model, tmp_path, **FLAG).train()
     assert trainer_for(pickle.loads(saved), tmp_path, **FLAG).train().training_loss > 0
+
+
+@pytest.mark.parametrize(("version", "spared"), [("1.12.0", False), ("1.13.0.dev0", True), ("1.14.2", True)])
+def test_trl_does_not_demand_liger_kernel_where_it_uses_none_of_it(version, spared, monkeypatch):
+    monkeypatch.setattr(trl, "__version__", version)
+    modules = [types.SimpleNamespace(is_liger_kernel_available=lambda: False) for _ in range(3)]
+    for name, module in zip(("dpo", "grpo", "kto"), modules, strict=True):
+        monkeypatch.setitem(sys.modules, f"trl.trainer.{name}_trainer", module)
+    flag = TrainerFlag(lambda _: True, lambda *_: None)
+    flag.take_over()
+    while_taken = [each.is_liger_kernel_available() for each in modules]
+    flag.give_back()
+    assert while_taken == [spared] * 3 and not any(each.is_liger_kernel_available() for each in modules)
 
 
 def sft(model, _, folder, **flag):

@@ -1,7 +1,8 @@
 """`Trainer`'s `use_liger_kernel`, which TRL's trainers inherit. It is read in two places.
 
 `train()` hands the model to Liger-Kernel, and an evaluation step adds that package's `skip_logits` to the inputs.
-Up to TRL 1.14, `SFTTrainer` reads it too, and adds more of that package's keywords.
+Up to TRL 1.14, `SFTTrainer` reads it too, and adds more of that package's keywords. The DPO, GRPO and KTO trainers of
+1.13 and 1.14 refuse it unless that package is installed, though they use none of it.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from unittest import mock
 
 from transformers import PreTrainedModel
 
+from liger_patch import versions
 from liger_patch.hf.compat.classes import is_attached
 from liger_patch.hf.compat.interception import Interception
 from liger_patch.importing import when_imported
@@ -20,28 +22,38 @@ class TrainerFlag:
 
     def __init__(self, is_ours: Callable[[Any], bool], honour: Callable[[Any, dict[str, Any]], None]) -> None:
         self.is_ours, self.honour = is_ours, honour
-        self.taken = False
-        self._interceptions: list[Interception] | None = None
+        self.taken = self._watching = False
+        self._interceptions: list[Interception] = []
 
     def take_over(self) -> None:
         self.taken = True
-        if self._interceptions is None:
-            self._interceptions = []
+        if not self._watching:
+            self._watching = True
             when_imported("transformers.trainer", self._intercept)  # importing it takes seconds, and brings PEFT
+            for name in ("dpo", "grpo", "kto"):
+                when_imported(f"trl.trainer.{name}_trainer", self._intercept_trl)
         for each in self._interceptions:
             each.install()
 
     def give_back(self) -> None:
         self.taken = False
-        for each in self._interceptions or ():
+        for each in self._interceptions:
             each.remove()
 
     def _intercept(self, module: Any) -> None:
-        self._interceptions = [
+        self._add(
             Interception(self._apply, "apply_liger_kernel", module),
             Interception(self._prediction_step, "prediction_step", module.Trainer),
             Interception(self._compute_loss, "compute_loss", module.Trainer),
-        ]
+        )
+
+    def _intercept_trl(self, module: Any) -> None:
+        """Older releases do take their losses from Liger-Kernel. A model that is not ours is refused by `train()`."""
+        if hasattr(module, "is_liger_kernel_available") and versions.release("trl") >= (1, 13):
+            self._add(Interception(lambda stock: self.taken or stock(), "is_liger_kernel_available", module))
+
+    def _add(self, *interceptions: Interception) -> None:
+        self._interceptions += interceptions
         if self.taken:
             self.take_over()
 
