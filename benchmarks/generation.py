@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import arms, harness
+from benchmarks import arms, harness, turns
 
 Workload = dict[str, Any]
 PEAK_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12}  # from the data sheet
@@ -35,6 +35,7 @@ def measure(workload: Workload, arm: str) -> dict[str, Any]:
     model = arms.build(workload, arm)
     call = caller(model, workload, arm)
     call()
+    turns.take()
     seconds: list[float] = []
     while len(seconds) < 5 and sum(seconds) < 3:
         seconds.append(call())

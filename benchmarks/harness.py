@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from benchmarks import turns
+
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 PACKAGES = ["torch", "triton", "transformers", "peft", "trl", "bitsandbytes"]
 PACKAGES += ["liger-kernel", "unsloth", "adasplash", "entmax", "fla-core", "torchao"]
@@ -47,7 +49,7 @@ def processes(count: int, preload: Sequence[str]) -> concurrent.futures.ProcessP
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))
-    return concurrent.futures.ProcessPoolExecutor(count, context)
+    return concurrent.futures.ProcessPoolExecutor(count, context, turns.join)
 
 
 def save(path: Path, name: str, result: dict[str, Any], problems: list[str]) -> None:

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
 
 import liger_patch
-from benchmarks import harness, image_job
+from benchmarks import harness, image_job, turns
 
 Job = dict[str, Any]
 WARM_UP, STEPS = 3, 7  # and one more under the profiler
@@ -27,17 +28,27 @@ ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chose
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LINEARS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # of a delta layer
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests run tiny jobs on a CPU
+_WRITING = threading.Lock()  # arms that start side by side need the same checkpoint
 
 
 def auto_class(job: Job) -> Any:
     return image_job.AUTO_CLASS if "image_patches" in job else AutoModelForCausalLM
 
 
+def stamp_of(job: Job) -> Path:
+    """The last file written to the job's checkpoint. It holds the model's settings."""
+    return Path(tempfile.gettempdir(), "liger-jobs", job["model"], "written.json")
+
+
+def is_written(job: Job) -> bool:
+    stamp = stamp_of(job)
+    return stamp.exists() and json.loads(stamp.read_text()) == harness.WORKLOADS["models"][job["model"]]
+
+
 def checkpoint(job: Job) -> Path:
     """Written once to the temporary folder, and shared by the arms."""
-    settings = harness.WORKLOADS["models"][job["model"]]
-    folder = Path(tempfile.gettempdir(), "liger-jobs", job["model"])
-    if (stamp := folder / "written.json").exists() and json.loads(stamp.read_text()) == settings:
+    folder = stamp_of(job).parent
+    if is_written(job):
         return folder
     config = harness.config_of(job["model"], pad_token_id=0, bos_token_id=1, eos_token_id=2)
     torch.manual_seed(0)
@@ -48,7 +59,7 @@ def checkpoint(job: Job) -> Path:
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", bos_token="<1>", eos_token="<2>")
     tokenizer.save_pretrained(folder)
-    stamp.write_text(json.dumps(settings))
+    stamp_of(job).write_text(json.dumps(harness.WORKLOADS["models"][job["model"]]))
     return folder
 
 
@@ -132,8 +143,10 @@ class Watch(TrainerCallback):
         self.times.append(time.perf_counter())
 
     def on_log(self, *_: Any, **__: Any) -> None:
+        step = len(self.times)
+        if step == WARM_UP:
+            turns.take()
         self.times.append(time.perf_counter())
-        step = len(self.times) - 1
         if step == WARM_UP and DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         if step == WARM_UP + STEPS:
@@ -164,14 +177,22 @@ def run(job: Job, arm: str, watch: Watch) -> dict[str, Any]:
     return result | ({} if job["trainer"] == "grpo" else {"first_loss": trainer.state.log_history[0]["loss"]})
 
 
+def in_new_python(program: str, **variables: str) -> None:
+    program = f"from benchmarks import turns; turns.join(); {program}"
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.stderr.write(done.stderr)
+        raise RuntimeError(f"exit status {done.returncode}: " + done.stderr.strip().rpartition("\n")[2])
+
+
 def measure(job: Job, arm: str) -> dict[str, Any]:
     """In a fresh process, with the compilers' caches empty. Unsloth asks to be imported before anything else."""
-    writing = [sys.executable, "-c", f"from benchmarks import jobs; jobs.checkpoint({job!r})"]
-    subprocess.run(writing, check=True)
+    with _WRITING:
+        if not is_written(job):
+            in_new_python(f"from benchmarks import jobs; jobs.checkpoint({job!r})")
     with tempfile.TemporaryDirectory() as cache:
         out, first = Path(cache, "result.json"), "import unsloth; " * (arm == "unsloth")
         call = f"json.dumps(jobs.run({job!r}, {arm!r}, jobs.Watch()))"
         program = f"{first}import json; from benchmarks import jobs; print({call}, file=open({str(out)!r}, 'w'))"
-        caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
-        subprocess.run([sys.executable, "-c", program], env=os.environ | caches, check=True)
+        in_new_python(program, TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
         return json.loads(out.read_text())

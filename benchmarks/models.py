@@ -3,7 +3,8 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "generation": (apart(generation.measure), ("stock", "liger", "static", "plain", "ours"), WORKLOADS["generation"]),
     "first_call": (first_call, ("ours",), WORKLOADS["training"] | WORKLOADS["generation"]),
 }
+# The others time their first steps, or depend on how much of the GPU's memory is free.
+SIDE_BY_SIDE = ("jobs", "first_loss", "training", "families", "generation")
 # How far an arm may be from the first before the comparison is void. bf16 rounding stays well inside these.
 AGREEMENT = {"first_loss": 0.002, "first_gradient_norm": 0.03, "last_loss": 0.01}
 
@@ -65,25 +68,44 @@ def in_own_process(function: Any, *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def measured(measure: Callable[..., Any], runs: list[tuple[Any, str]], together: int) -> Iterator[dict[str, Any]]:
+    """Each run's figures, in order. They start in rounds, as a newcomer's warm-up would hold up all who are ready."""
+
+    def attempt(run: tuple[Any, str]) -> dict[str, Any]:
+        try:
+            return measure(*run)
+        except Exception as error:  # one arm out of memory should not cost the others their figures
+            return {"error": f"{type(error).__name__}: {error}"[:300]}
+
+    for start in range(0, len(runs), together):
+        with ThreadPoolExecutor(together) as threads:
+            results = list(threads.map(attempt, runs[start : start + together]))
+        yield from results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=KINDS)
     parser.add_argument("--workloads", nargs="+")
     parser.add_argument("--arms", nargs="+")
     parser.add_argument("--output", type=Path, default=Path("output"))
+    parser.add_argument("--side-by-side", type=int, default=1, metavar="N", help="how many arms warm up at once")
     args = parser.parse_args()
     (measure, all_arms, workloads), problems = KINDS[args.kind], []
     for given, known in ((args.workloads, workloads), (args.arms, all_arms)):
         if strangers := set(given or ()) - set(known):
             parser.error(f"{args.kind} has no {', '.join(strangers)}; it has {', '.join(known)}")
+    if args.side_by_side < 1:
+        parser.error("--side-by-side must be at least 1")
+    if args.side_by_side > 1 and args.kind not in SIDE_BY_SIDE:
+        parser.error(f"{args.kind} needs the GPU to itself; --side-by-side is for {', '.join(SIDE_BY_SIDE)}")
     harness.require_gpu()
-    for name in args.workloads or workloads:
+    names, arms = args.workloads or workloads, args.arms or all_arms
+    results = measured(measure, [(workloads[name], arm) for name in names for arm in arms], args.side_by_side)
+    for name in names:
         by_arm: dict[str, Any] = {}
-        for arm in args.arms or all_arms:
-            try:
-                by_arm[arm] = measure(workloads[name], arm)
-            except Exception as error:  # one arm out of memory should not cost the others their figures
-                by_arm[arm] = {"error": f"{type(error).__name__}: {error}"[:300]}
+        for arm in arms:
+            by_arm[arm] = next(results)
             print(f"{name:<17} {arm:<9}", by_arm[arm], flush=True)
         found = [f"{name}: {each}" for each in objections(by_arm)]
         problems += found

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import arms, harness
+from benchmarks import arms, harness, turns
 from liger_patch.optim import AdamW
 
 Workload = dict[str, Any]
@@ -66,6 +66,7 @@ def measure(workload: Workload, arm: str, warm_up: int = 5, steps: int = 7) -> d
     trace, norms = [], []
     for index in range(warm_up + steps):
         if index == warm_up:
+            turns.take()
             torch.cuda.reset_peak_memory_stats()
         trace.append(step(batch))
         if index in (0, warm_up - 1):  # LoRA's first matrices get no gradient until the second ones have moved

@@ -31,3 +31,8 @@ def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     stock, ours = (jobs.run(job, arm, jobs.Watch()) for arm in ("stock", "ours"))
     assert stock.keys() == ours.keys() and ours["slowest_ms"] == round(ours["ms"][1]) > 0
     assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)
+
+
+def test_a_failed_arm_records_its_cause(tmp_path):
+    with pytest.raises(RuntimeError, match=r"^exit status 1: ModuleNotFoundError: No module named 'no_such_peer'$"):
+        jobs.in_new_python("import no_such_peer", TMPDIR=str(tmp_path))
