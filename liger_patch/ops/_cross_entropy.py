@@ -98,10 +98,15 @@ def checked_class_weight(op: str, class_weight: Tensor | None, classes: int, dty
     return class_weight.to(torch.promote_types(dtype, torch.float32))
 
 
+def weights_of(labels: Tensor, class_weight: Tensor, ignore_index: int) -> Tensor:
+    """Each label's weight, or 0 if it is ignored."""
+    counted = labels != ignore_index
+    return class_weight[labels.where(counted, 0)].where(counted, 0)
+
+
 def normalised(class_weight: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     """Weights that average 1 over the labels, so that dividing by their count gives torch's weighted mean."""
-    counted = labels != ignore_index
-    total = class_weight[labels.where(counted, 0)].where(counted, 0).sum()
+    counted, total = labels != ignore_index, weights_of(labels, class_weight, ignore_index).sum()
     return class_weight * (counted.sum() / total).where(counted.any(), 1)
 
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from liger_patch import kernels, reference, registry
@@ -141,9 +142,16 @@ def sweep(
     return [logits, inputs, *outputs] if defer else outputs
 
 
-def _heaviest(class_weight: Tensor, z_loss: float) -> Tensor:
-    """How much the weights enlarge the logits' gradient. A chunk holds it without that factor, to stay within fp16."""
-    return class_weight.abs().max().clamp(min=1 if z_loss else 1e-30)
+def _heaviest(class_weight: Tensor, labels: Tensor, settings: Settings) -> Tensor:
+    """How much the weights enlarge the logits' gradient. A chunk holds it without that factor, to stay within fp16.
+
+    A class that is no label counts only through smoothing. Weights by inverse frequency make it huge, or infinite.
+    """
+    ignore_index, smoothing, _, z_loss = settings
+    heaviest = F.pad(ce.weights_of(labels, class_weight, ignore_index).abs(), (0, 1)).max()  # there may be no rows
+    if smoothing:
+        heaviest = (1 - smoothing) * heaviest + smoothing * class_weight.abs().mean()
+    return heaviest.clamp(min=1 if z_loss else 1e-30)
 
 
 def _rows_to_defer(
@@ -183,7 +191,7 @@ class _SummedLoss(torch.autograd.Function):
         scale = torch.full_like(labels, head.LIFT, dtype=torch.float32) if any(head.which_wanted(dtypes)) else None
         heaviest, defer = None, False
         if scale is not None and class_weight is not None:
-            heaviest = _heaviest(class_weight, settings[3])
+            heaviest = _heaviest(class_weight, labels, settings)
             scale = scale / heaviest
         if dtypes[1] is not None:
             rows, defer = _rows_to_defer(hidden, weight, labels, rows, settings[0], backend)
@@ -237,7 +245,7 @@ class _RowLosses(torch.autograd.Function):
         inputs = hidden, weight, bias, labels, class_weight
         scale, factor = head.lifted(dloss, labels, ctx.settings[0])
         if class_weight is not None:
-            heaviest = _heaviest(class_weight, ctx.settings[3])
+            heaviest = _heaviest(class_weight, labels, ctx.settings)
             scale, factor = scale / heaviest, factor * heaviest
         gradients = sweep(*inputs, None, scale, wanted, False, False, ctx.backend, *ctx.settings)[:3]
         return *head.finished(gradients, factor, ctx.dtypes, ctx.backend), *[None] * 6

@@ -77,7 +77,9 @@ def cross_entropy_to_gradient(
     spread: Any = label_smoothing / logits.shape[1]
     mass: Any = 1
     if class_weight is not None:
-        own, spread = own * class_weight[labelled], spread * class_weight
+        mass = own = own * class_weight[labelled]
+    if class_weight is not None and label_smoothing:  # without it, a class that is no label may weigh infinitely much
+        spread = spread * class_weight
         mass = own + spread.sum()
     loss = -(own * logs.gather(1, labelled))[:, 0]
     if label_smoothing:

@@ -79,6 +79,41 @@ def test_class_weights_of_any_size_stay_within_fp16(size, reduction):
     )
 
 
+@on_either
+@each_dtype
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("unseen", [1e12, math.inf])
+def test_the_weight_of_a_class_that_is_no_label_does_not_matter(unseen, reduction, dtype):
+    labels = tensor([4, 9, -100, 4, 30, 7])
+    options = {
+        "class_weight": (1 / labels[labels >= 0].bincount(minlength=50)).clamp(max=unseen),
+        "reduction": reduction,
+    }
+    inputs = randn(6, 16, dtype=dtype), randn(50, 16, dtype=dtype, scale=0.3)
+    for ours in (
+        lambda h, w: ops.linear_cross_entropy(h, w, labels, **options),
+        lambda h, w: ops.cross_entropy(F.linear(h, w), labels, **options),
+    ):
+        assert_matches(ours, lambda h, w: torchs(F.linear(h, w), labels, **options)[0], *inputs)
+
+
+@pytest.mark.parametrize("smoothing", [0.1, 1.0])
+def test_under_smoothing_a_heavy_class_that_is_no_label_stays_within_fp16(smoothing):
+    labels, weights = randint(40, 6), weights_for(50).index_fill(0, tensor([45]), 1e6)
+    options = {"class_weight": weights, "label_smoothing": smoothing, "reduction": "sum"}
+    assert_matches(
+        lambda h, w: ops.linear_cross_entropy(h, w, labels, **options) / 1e4,
+        lambda h, w: torchs(F.linear(h, w), labels, **options)[0] / 1e4,
+        *(randn(6, 16, dtype=FP16), randn(50, 16, dtype=FP16, scale=0.3)),
+    )
+
+
+def test_class_weights_with_no_rows():
+    hidden, weight = randn(0, 16), randn(50, 16)
+    ops.linear_cross_entropy(hidden, weight, randint(50, 0), class_weight=weights_for(50), reduction="sum").backward()
+    assert not weight.grad.any()
+
+
 def test_num_items_in_batch_replaces_the_total_weight():
     logits, labels, weights = randn(9, 50), labels_for(9, classes=50), weights_for(50)
     ours = ops.cross_entropy(logits, labels, class_weight=weights, num_items_in_batch=37)
