@@ -77,6 +77,12 @@ def autocasts_to_fp32(x: Tensor) -> bool:
     return x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
 
 
+def saveable(x: Tensor) -> Tensor:
+    """A teacher's tensor that the backward pass can keep. One made under `inference_mode` has to be copied."""
+    must_copy = not torch.compiler.is_compiling() and x.is_inference() and torch.is_grad_enabled()
+    return x.clone() if must_copy else x
+
+
 def first_order_only(op: str) -> None:
     """Call at the top of a backward pass that autograd cannot see into.
 

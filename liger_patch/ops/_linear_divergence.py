@@ -10,7 +10,7 @@ from liger_patch.kernels.launcher import opaque
 from liger_patch.ops import _checks as check
 from liger_patch.ops import _head_chunks as head
 from liger_patch.ops._cross_entropy import checked_settings, reduced
-from liger_patch.ops._dispatch import define, first_order_only, present, select
+from liger_patch.ops._dispatch import define, first_order_only, present, saveable, select
 from liger_patch.reference.divergence import divergence_to_gradient
 
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor]  # as `sweep` takes them
@@ -136,6 +136,8 @@ def _chunked(backend: str, *args: Any) -> Tensor:
     student, teacher, (counted, summed), settings = args[:3], args[3:6], args[6:8], args[8:]
     if not (head.can_chunk(*student[:2]) and head.can_chunk(*teacher[:2])):
         return reference.linear_divergence(*args)
+    if not summed:
+        teacher = tuple(None if x is None else saveable(x) for x in teacher)
     return _Divergence.apply(head.gradient_dtypes(*student), summed, backend, settings, *student, *teacher, counted)
 
 

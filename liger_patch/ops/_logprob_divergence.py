@@ -7,7 +7,7 @@ from torch import Tensor
 
 from liger_patch import kernels
 from liger_patch.ops import _checks as check
-from liger_patch.ops._dispatch import first_order_only, fusable
+from liger_patch.ops._dispatch import first_order_only, fusable, saveable
 from liger_patch.reference import divergence as reference
 
 
@@ -37,7 +37,7 @@ def logprob_divergence(
     for name, x in (("the target", teacher), ("labels", labels)):
         if x is not None and x.device != student.device:
             raise ValueError(f"{op}: {name} is on {x.device} and the input on {student.device}; expected one device")
-    matrices = [x.reshape(x.shape[:-1].numel(), x.shape[-1]) for x in (student, teacher.detach())]
+    matrices = [x.reshape(x.shape[:-1].numel(), x.shape[-1]) for x in (student, saveable(teacher.detach()))]
     run: Any = _Divergence.apply if fusable(("linear_divergence",), *matrices) else reference.logprob_divergence
     loss = run(*matrices, counted, summed, beta, floor)
     return loss if summed else loss.view(student.shape)

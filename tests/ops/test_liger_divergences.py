@@ -14,7 +14,7 @@ from liger_patch.transformers import LigerFusedLinearJSD, LigerJSD, LigerKLDIVLo
 from tests.calls import both_passes
 from tests.ops.test_divergence import each_kind, heads, textbook, unfused
 from tests.ops.test_losses import labels_for
-from tests.support import BF16, FP32, ON_GPU, each_dtype, each_layout, laid_out, randn, tensor
+from tests.support import BF16, FP32, ON_GPU, each_dtype, each_layout, laid_out, randint, randn, tensor
 from tests.test_other_gpus import compiling, each_target
 
 
@@ -112,3 +112,18 @@ def test_a_real_vocabulary_fits(beta, target):
     assert len(kernels) == 4  # with the one that scales the gradients
     for kernel in kernels if target == "sm_90" else ():
         assert targets.usage(kernel).spilled_bytes == 0 and targets.usage(kernel).wide_loads, kernel.name
+
+
+@pytest.mark.parametrize("loss", ["linear", "kl", "jsd"])
+def test_a_teacher_that_ran_under_inference_mode(loss, either):
+    function, (*students, teacher) = {
+        "linear": (lambda h, w, t: ops.linear_divergence(h, w, t, w, randint(9, 5), reduction="none"), [
+            randn(5, 16), randn(9, 16), randn(5, 16, grad=False)
+        ]),
+        "kl": (LigerKLDIVLoss(log_target=True), logprobs(5, 9)),
+        "jsd": (LigerJSD(), logprobs(5, 9)),
+    }[loss]  # fmt: skip
+    with torch.inference_mode():
+        inferred = teacher.clone()
+    ours, expected = (torch.autograd.grad(function(*students, x).sum(), students) for x in (inferred, teacher))
+    assert all(map(torch.equal, ours, expected)) and expected[0].any()
