@@ -159,3 +159,20 @@ def test_a_subclass_that_names_a_keyword_keeps_it():
 
     seen, output = patch(Mine(config_for()).to(DEVICE))(**batch(), skip_logits="mine")
     assert seen == "mine" and output.logits is not None
+
+
+class WithMoreOutputs(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output["item"], output.attribute = 1, 2
+        return output
+
+
+@pytest.mark.parametrize("keywords", [BOTH | {"skip_logits": True}, {"use_token_scaling": False}])
+def test_what_a_subclass_adds_to_its_output_stays(keywords, backend):
+    backend("torch")
+    with torch.no_grad():
+        output = patch(WithMoreOutputs(config_for()).to(DEVICE))(**batch(), **keywords)
+    for each in (output, pickle.loads(pickle.dumps(output))):
+        assert (each["item"], each.item, each.attribute, "attribute" in each) == (1, 1, 2, False)
+        assert (each.logits is None) == (each.token_accuracy is not None) == ("skip_logits" in keywords)

@@ -46,7 +46,9 @@ def answer(request: Request, output: Any, labels: Any, shift_labels: Any, ignore
         targets = targets_of(labels, shift_labels, ignore_index)
         request.results = _from_logits(output.logits, targets, ignore_index, request.wanted)
     values = dict(output) | (request.results or {}) | ({"logits": None} if request.skip_logits else {})
-    return tuple(values.values()) if request.as_tuple else extended(type(output), values)
+    if request.as_tuple:
+        return tuple(values.values())
+    return extended(type(output), values, vars(output))
 
 
 def _from_logits(logits: Tensor, targets: Tensor, ignore_index: int, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -57,13 +59,19 @@ def _from_logits(logits: Tensor, targets: Tensor, ignore_index: int, wanted: Col
     return {name: value for name, value in zip(RESULTS, (accuracy, predicted), strict=True) if name in wanted}
 
 
-def extended(stock: Any, values: dict[str, Any]) -> Any:
-    return _with_fields(stock)(**values)
+def extended(stock: Any, values: dict[str, Any], attributes: dict[str, Any]) -> Any:
+    """A subclass's `forward` may have added items or attributes for which the output's class has no field."""
+    cls = _with_fields(stock)
+    output = cls(**{name: x for name, x in values.items() if name in cls.__dataclass_fields__})
+    for name in [name for name in values if name not in cls.__dataclass_fields__]:
+        output[name] = values[name]
+    vars(output).update(attributes | vars(output))
+    return output
 
 
 @functools.cache
 def _with_fields(stock: Any) -> Any:
     """A subclass, since DDP and FSDP rebuild an output from its fields."""
-    members = {"__module__": stock.__module__, "__reduce__": lambda self: (extended, (stock, dict(self)))}
+    members = {"__module__": stock.__module__, "__reduce__": lambda self: (extended, (stock, dict(self), vars(self)))}
     fields = [(name, Tensor | None, dataclasses.field(default=None)) for name in RESULTS]
     return dataclasses.make_dataclass(stock.__name__, fields, bases=(stock,), namespace=members)
