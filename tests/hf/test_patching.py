@@ -120,6 +120,8 @@ def test_the_auto_class(tmp_path):
     model = liger_patch.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, dtype=BF16, rope=False, rms_norm_eps=0.5)
     assert (model.dtype, model.config.rms_norm_eps, report(model)["rope"].modules) == (BF16, 0.5, 0)
     assert is_patched(AutoLigerModel.from_config(config_for("qwen3"), dtype=BF16))
+    model, info = AutoLigerModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert is_patched(model) and not info["missing_keys"]
 
 
 GPT2 = AutoConfig.for_model("gpt2", n_layer=1, n_embd=8, n_head=1)

@@ -29,7 +29,9 @@ class AutoLigerModel:
             config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)[0]
             auto = _auto_class(config.get("model_type"))
         kwargs.setdefault("use_kernels", False)  # the Hub's kernels would be downloaded only to be replaced
-        return patch(auto.from_pretrained(pretrained_model_name_or_path, *args, **kwargs), **ours)
+        loaded = auto.from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        patch(loaded[0] if kwargs.get("output_loading_info") else loaded, **ours)
+        return loaded
 
     @classmethod
     def from_config(cls, config: Any, **kwargs: Any) -> Any:
