@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from convergence import models
@@ -217,6 +219,20 @@ def test_weights_that_are_damaged_or_not_the_configs_are_bad_usage(tmp_path, che
     (tmp_path / spoilt).write_text(config_for(num_hidden_layers=1, intermediate_size=16).to_json_string())
     status, result = check(tmp_path)
     assert status == 2 and "cannot load the weights" in result["error"] and "Traceback" not in check.stderr
+
+
+def test_weights_that_are_not_the_models_are_named(tmp_path, check):
+    (model := tiny(num_hidden_layers=1)).save_pretrained(tmp_path)
+    config_for(num_hidden_layers=1, intermediate_size=16).save_pretrained(tmp_path)
+    assert re.search(
+        r"mlp.down_proj.weight has shape .*, and the config asks for \[\d+, 16]", check(tmp_path)[1]["error"]
+    )
+    model.config.save_pretrained(tmp_path)
+    save_file(
+        {f"_orig_mod.{name}": x.clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    status, result = check(tmp_path)
+    assert status == 2 and "none of its names, such as _orig_mod." in result["error"]
 
 
 def test_a_hybrid_is_not_cut_before_its_first_attention(tmp_path):

@@ -161,10 +161,17 @@ def _pretrained(cls: Any, source: str, config: Any, cut: bool, settings: dict[st
     if cut:  # it would list every weight of the layers that were cut
         transformers.logging.set_verbosity_error()
     # Hub kernels are not stock's maths. Tables with a slice for each layer change their shape with a cut.
-    settings = settings | {"use_kernels": False, "ignore_mismatched_sizes": cut, "output_loading_info": True}
+    settings = settings | {"use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with as_bad_input(f"cannot load the weights of {source!r}", "--fresh needs none"):
             model, info = cls.from_pretrained(source, config=config, **settings)
+            made_up = sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
+            if info["mismatched_keys"] and not cut:
+                name, stored, wanted = min(info["mismatched_keys"])
+                raise ValueError(f"{name} has shape {list(stored)}, and the config asks for {list(wanted)}")
+            if dict(model.named_parameters()).keys() <= set(made_up):
+                example = "".join(f", such as {name}," for name in sorted(info["unexpected_keys"])[:1])
+                raise ValueError(f"none of its names{example} is one of {cls.__name__}'s")
     finally:
         transformers.logging.set_verbosity(verbosity)
-    return model, sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
+    return model, made_up
