@@ -115,7 +115,12 @@ def test_every_option_is_a_flag():
     [
         ("", "name a script"),
         ("-m", "name a script"),
-        ("trian.py", "'trian.py' is neither a Python script nor a command"),
+        ("trian.py", "'trian.py' does not exist"),
+        ("trl.scripts.sft", "is neither a Python script nor a command on PATH; put -m"),
+        ("--strict true train.py", "A switch takes no value"),
+        ("--cuda-graphs False -m train", "A switch takes no value"),
+        ("--fp8 yes train.py", "A switch takes no value"),
+        ("--no_cuda_graphs train.py", "--no_cuda_graphs; the nearest option is --cuda-graphs"),
         ("train.sh", "put the command that runs it, such as bash, before it"),
         ("--fp9 train.py", "unrecognized arguments: --fp9"),
         ("--activation-memory train.py", "activation_memory is 'train.py'; expected None, 'auto'"),
@@ -130,6 +135,17 @@ def test_bad_usage_starts_nothing(line, message, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", *line.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [(b"#!/bin/sh\r\n", "Windows line break"), (b"\xef\xbb\xbf#!/bin/sh\n", "not #!"), (b"", "not #!")],
+)
+def test_a_shell_script_that_cannot_start_gets_the_cause(start, cause):
+    Path("train.sh").write_bytes(start + b"echo started")
+    Path("train.sh").chmod(0o755)
+    result = run(*RUN, "./train.sh")
+    assert result.returncode == 2 and cause in result.stderr and not result.stdout
 
 
 def test_a_python_that_ignores_the_environment_is_refused(monkeypatch):
@@ -221,13 +237,15 @@ def test_a_training_script_is_patched_says_so_once_and_gets_the_same_loss(way):
     assert not list(Path(os.environ["TMPDIR"]).glob("liger-patch*"))
 
 
-def test_models_that_are_not_supported_are_named_at_exit():
+def test_models_that_were_not_patched_are_named_at_exit():
     write("train.py", """
-        from transformers import GPT2Config, GPT2LMHeadModel
+        from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaModel
         GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))
+        LlamaModel(LlamaConfig(num_hidden_layers=1, hidden_size=8, intermediate_size=8, num_attention_heads=1))
     """)  # fmt: skip
-    warning = "warning: nothing was patched, as liger_patch does not support GPT2LMHeadModel"
-    assert said(run(*RUN, "train.py")) == [warning]
+    all_off = [f"--no-{name}" for name in ("rope", "attention", "softmax", "rms-norm", "swiglu")]
+    reasons = "liger_patch does not support GPT2LMHeadModel, and every part of LlamaModel was left alone"
+    assert said(run(*RUN, *all_off, "train.py")) == [f"warning: nothing was patched, as {reasons}"]
 
 
 @pytest.mark.exhaustive

@@ -14,9 +14,11 @@ from liger_patch.cli.check import OK, UNFINISHED
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    args, strangers = (parser := _parser()).parse_known_args(arguments)
     if args.command == "run":
-        run.run(args)
+        run.run(args, strangers)
+    if strangers:
+        parser.error(f"unrecognized arguments: {' '.join(strangers)}")
     with contextlib.redirect_stdout(sys.stderr):  # libraries print too
         try:
             status, result = check.run(args) if args.command == "check" else (OK, environment.describe())

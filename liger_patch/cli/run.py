@@ -5,8 +5,10 @@ travels in the environment (see `liger_patch.startup`), and so reaches the proce
 """
 
 import argparse
+import errno
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -24,6 +26,11 @@ from liger_patch.startup import notes
 
 _STARTUP = Path(startup.__file__).resolve().parent
 _SCRIPTS = (".py", ".pyc", ".pyz", ".zip")
+_TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+_CAUSES = {  # of a file that exists and is executable
+    errno.ENOENT: "its #! line names no program that exists, or ends with a Windows line break",
+    errno.ENOEXEC: "its first two bytes are not #!; put the command that runs it, such as bash, before it",
+}
 # Read as a file, since importing its package would spend seconds on torch and transformers.
 _TABLE = runpy.run_path(str(_STARTUP.parent / "hf" / "options.py"))
 
@@ -72,7 +79,11 @@ def _value_of(name: str) -> Callable[[str], Any]:
     return parse
 
 
-def run(args: argparse.Namespace) -> NoReturn:
+def run(args: argparse.Namespace, strangers: list[str]) -> NoReturn:
+    if strangers:
+        nearest = _TABLE["nearest"](re.sub(r"^-+(no[-_])?", "", strangers[0]), 0.6)
+        hint = f"; the nearest option is --{nearest.replace('_', '-')}" if nearest else ""
+        args.refuse(f"unrecognized arguments: {' '.join(strangers)}{hint}")
     command = _command(args)
     options = {name: getattr(args, name) for name in _TABLE["NAMES"] if name in args}
     environment = dict(os.environ)
@@ -85,7 +96,7 @@ def run(args: argparse.Namespace) -> NoReturn:
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        args.refuse(f"cannot run {command[0]!r}: {error.strerror}")
+        args.refuse(f"cannot run {command[0]!r}: {_CAUSES.get(error.errno or 0, error.strerror)}")
         raise
 
 
@@ -93,11 +104,15 @@ def _command(args: argparse.Namespace) -> list[str]:
     words = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not words:
         args.refuse("name a script, a command, or a module after -m")
+    if words is args.program and words[0].lower() in _TRUTHS:  # `true` is also a command, which does nothing
+        args.refuse(f"{words[0]!r} is no program. A switch takes no value: write --strict or --no-strict, for example")
     if args.module:
         return [*_python(args), "-m", *words]
     if _is_python(words[0]):
         return [*_python(args), *words]
     if not shutil.which(words[0]):
+        if not os.path.exists(words[0]) and (os.sep in words[0] or words[0].endswith((*_SCRIPTS, ".sh"))):
+            args.refuse(f"{words[0]!r} does not exist")
         first = "the command that runs it, such as bash," if os.path.isfile(words[0]) else "-m, if it is a module,"
         args.refuse(f"{words[0]!r} is neither a Python script nor a command on PATH; put {first} before it")
     return words

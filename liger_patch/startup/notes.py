@@ -11,6 +11,7 @@ import sys
 from typing import Any, NoReturn
 
 _OWNER = "LIGER_PATCH_RUN_OWNER"
+_REASONS = {".unsupported": "liger_patch does not support {}", ".untouched": "every part of {} was left alone"}
 
 
 def disown(environment: dict[str, str]) -> None:
@@ -26,9 +27,8 @@ class Notes:
         self.stopped = False
         atexit.register(self._finish)
 
-    def add(self, model: str, patched: bool) -> None:
-        name = f"{model}.{'patched' if patched else 'stock'}"
-        if _speaks() and self._is_new(name) and patched:
+    def add(self, model: str, outcome: str) -> None:
+        if _speaks() and self._is_new(f"{model}.{outcome}") and outcome == "patched":
             given = ", ".join(f"{option}={value!r}" for option, value in self.options.items())
             _say(f"patched {model}" + (f", with {given}" if given else ""))
 
@@ -58,9 +58,12 @@ class Notes:
         failed = self.stopped or hasattr(sys, "last_value")  # then the error should be the last thing on the screen
         if failed or not _speaks() or any(name.endswith(".patched") for name in self.seen):
             return
-        built = ", ".join(sorted(name.removesuffix(".stock") for name in self.seen))
-        reason = f"liger_patch does not support {built}" if built else "the program built no transformers model"
-        _say(f"warning: nothing was patched, as {reason}")
+        reasons = [
+            reason.format(", ".join(models))
+            for end, reason in _REASONS.items()
+            if (models := sorted(name.removesuffix(end) for name in self.seen if name.endswith(end)))
+        ]
+        _say(f"warning: nothing was patched, as {', and '.join(reasons) or 'the program built no transformers model'}")
 
 
 def _speaks() -> bool:
