@@ -1,6 +1,8 @@
 """Liger-Kernel's names that this package lacks, and what to use for each."""
 
 _TORCH = "keep Liger-Kernel's, or write it in plain torch"
+_OTHERWISE = "use patch(model) for a supported model, build it on liger_patch.ops, or keep Liger-Kernel's"
+_PREFERENCES = "build preference losses on liger_patch.ops.token_logprobs, and distil with ops.linear_divergence"
 _ADVICE = {
     "LigerMLP LigerSwiGLUMLPForMuseGlimmer": "use LigerSwiGLUMLP, which has the same weights",
     "LigerFalconH1MLP LigerFalconH1SwiGLUMLP": "call liger_patch.ops.swiglu between your own projections",
@@ -18,12 +20,15 @@ _ADVICE = {
     "LigerTVDLoss LigerFusedCETVDLoss": _TORCH,
     "LigerDyT LigerPolyNorm LigerReLUSquared LigerMHC LigerMultiTokenAttention LigerGroupNorm": _TORCH,
     "is_transformers_available": "leave the check out, as transformers is installed with liger_patch",
+    "MODEL_TYPE_TO_APPLY_LIGER_FN": "call _apply_liger_kernel(model_type), or liger_patch.apply_liger_kernel()",
+    "trainer grpo_loss": _PREFERENCES,
+    "model experimental": _OTHERWISE,
     "functional": "use liger_patch.ops",
     "monkey_patch": "import the one-liners from liger_patch.transformers itself",
 }
 _BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 _MODULES = {
-    "chunked_loss": "build preference losses on liger_patch.ops.token_logprobs, and distil with ops.linear_divergence",
+    "chunked_loss": _PREFERENCES,
     "env_report": "run liger-patch env",
     "functional": "use liger_patch.ops",
     "backends": "use liger_patch.ops.pin and liger_patch.ops.register",
@@ -37,7 +42,7 @@ def advice(name: str) -> str | None:
             "that family is not supported. For one that is built like a supported one, "
             "liger_patch.add_family(ItsForCausalLM, like='llama') returns a one-liner"
         )
-    return _BY_NAME.get(name)
+    return _BY_NAME.get(name, _OTHERWISE if name.lower().startswith("liger") else None)
 
 
 class Submodules:

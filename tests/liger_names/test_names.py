@@ -37,7 +37,7 @@ def test_every_name_has_its_signature_recorded():
     assert set(transformers.__all__) - set(SIGNATURES) - set(ONE_LINERS) == {"AutoLigerKernelForCausalLM"}
 
 
-@pytest.mark.parametrize("name", [*LACKING, "functional"])
+@pytest.mark.parametrize("name", [*LACKING, "functional", "LigerEmbedding", "liger_multimodal_rotary_pos_emb"])
 def test_a_name_that_we_lack_says_what_to_use(name):
     message = f"liger_patch.transformers has no {name}: .*(use|call|keep|build|leave|add_family)"
     with pytest.raises(ImportError, match=message):
@@ -52,6 +52,8 @@ def test_a_name_that_we_lack_says_what_to_use(name):
     [
         ("transformers.rms_norm", "import the same names from liger_patch.transformers itself"),
         ("transformers.functional", "use liger_patch.ops"),
+        ("transformers.trainer", "liger_patch.ops.token_logprobs"),
+        ("transformers.model.llama", r"use patch\(model\)"),
         ("chunked_loss", "liger_patch.ops.token_logprobs"),
         ("chunked_loss.dpo_loss", "liger_patch.ops.token_logprobs"),
         ("env_report", "run liger-patch env"),
