@@ -5,10 +5,10 @@ travels in the environment (see `liger_patch.startup`), and so reaches the proce
 """
 
 import argparse
+import difflib
 import errno
 import json
 import os
-import re
 import runpy
 import shutil
 import signal
@@ -51,16 +51,17 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         help="a Python script, or a command such as trl or torchrun; all that follows it is its own",
     )
     flags = run.add_argument_group("patch options", argument_default=argparse.SUPPRESS)
+    add, actions = flags.add_argument, []
     for option in fields(_TABLE["Options"]):
         (kind, meaning), name = get_args(option.type), option.name
         flag, text = name.replace("_", "-"), f"{meaning} (default: {option.default})"
         if kind is bool:
-            flags.add_argument(f"--{flag}", action=argparse.BooleanOptionalAction, help=text)
+            actions.append(add(f"--{flag}", action=argparse.BooleanOptionalAction, help=text))
             continue
-        flags.add_argument(f"--{flag}", type=_value_of(name), metavar="VALUE", help=text)
+        actions.append(add(f"--{flag}", type=_value_of(name), metavar="VALUE", help=text))
         if bool in get_args(kind):
-            flags.add_argument(f"--no-{flag}", dest=name, action="store_false", help=f"the same as --{flag} false")
-    run.set_defaults(refuse=run.error)
+            actions.append(add(f"--no-{flag}", dest=name, action="store_false", help=f"the same as --{flag} false"))
+    run.set_defaults(refuse=run.error, flags=[flag for each in actions for flag in each.option_strings])
     return run
 
 
@@ -81,8 +82,7 @@ def _value_of(name: str) -> Callable[[str], Any]:
 
 def run(args: argparse.Namespace, strangers: list[str]) -> NoReturn:
     if strangers:
-        nearest = _TABLE["nearest"](re.sub(r"^-+(no[-_])?", "", strangers[0]), 0.6)
-        hint = f"; the nearest option is --{nearest.replace('_', '-')}" if nearest else ""
+        hint = "".join(f"; did you mean {flag}?" for flag in difflib.get_close_matches(strangers[0], args.flags, 1))
         args.refuse(f"unrecognized arguments: {' '.join(strangers)}{hint}")
     command = _command(args)
     options = {name: getattr(args, name) for name in _TABLE["NAMES"] if name in args}
