@@ -1,6 +1,5 @@
 import functools
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from liger_patch.hf.check import comparison, loading, timing
 from liger_patch.hf.check.routing import Routing, choosing
 from liger_patch.hf.check.setup import Setup, build
 from liger_patch.hf.check.workload import Workload, padding
+from tests.hf import test_gemma4
 from tests.hf.models import config_for, tiny
 from tests.support import BF16, DEVICE, FP32, ON_GPU, tensor
 
@@ -221,18 +221,26 @@ def test_weights_that_are_damaged_or_not_the_configs_are_bad_usage(tmp_path, che
     assert status == 2 and "cannot load the weights" in result["error"] and "Traceback" not in check.stderr
 
 
-def test_weights_that_are_not_the_models_are_named(tmp_path, check):
-    (model := tiny(num_hidden_layers=1)).save_pretrained(tmp_path)
-    config_for(num_hidden_layers=1, intermediate_size=16).save_pretrained(tmp_path)
-    assert re.search(
-        r"mlp.down_proj.weight has shape .*, and the config asks for \[\d+, 16]", check(tmp_path)[1]["error"]
-    )
+@pytest.mark.parametrize("flags", [(), ("--layers", "1"), ("--4bit",)], ids=["whole", "cut", "4 bits"])
+def test_weights_that_are_not_the_models_are_named(flags, tmp_path, check):
+    if "--4bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    (model := tiny()).save_pretrained(tmp_path)
+    config_for(intermediate_size=16).save_pretrained(tmp_path)
+    status, result = check(tmp_path, *flags)
+    assert status == 2 and "gate_proj.weight has shape [48, 32], and the config asks for [16, 32]" in result["error"]
     model.config.save_pretrained(tmp_path)
-    save_file(
-        {f"_orig_mod.{name}": x.clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
-    )
-    status, result = check(tmp_path)
+    renamed = {f"_orig_mod.{name}": x.clone() for name, x in model.state_dict().items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    status, result = check(tmp_path, *flags)
     assert status == 2 and "none of its names, such as _orig_mod." in result["error"]
+
+
+def test_a_cut_draws_the_tables_with_a_slice_for_each_layer_afresh(tmp_path):
+    test_gemma4.tiny().save_pretrained(tmp_path)
+    base, notes = loading.Base(str(tmp_path), loading.read_config(str(tmp_path)), False, False), []
+    base.load(2, torch.device("cpu"), FP32, notes)
+    assert len(notes) == 1 and "per_layer" in notes[0] and "are not the checkpoint's" in notes[0]
 
 
 def test_a_hybrid_is_not_cut_before_its_first_attention(tmp_path):

@@ -157,6 +157,8 @@ def test_the_model_is_the_one_that_was_saved(kind, base, check):
     [(AutoModelForTokenClassification, "TOKEN_CLS", ["--4bit"]), (AutoModelForQuestionAnswering, "QUESTION_ANS", [])],
 )
 def test_a_head_for_each_token(auto, task, flags, base, check):
+    if task == "QUESTION_ANS":  # this class has other names for its weights, and loads none of a causal model's
+        small(auto=auto).save_pretrained(base)
     folder = saved(with_lora(small(auto=auto), task_type=task, target_modules=["v_proj"]), base)
     status, result = check(folder, *flags)
     assert status == 0 and result["class"] == auto.__name__.replace("AutoModel", "Llama"), result

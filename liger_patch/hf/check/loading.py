@@ -46,7 +46,7 @@ class Base:
             _keep_first(text, layers)
             self.is_cut = True
         settings = {"dtype": dtype, "attn_implementation": "eager"}
-        _refuse_unsupported(cls, config, settings)
+        empty = _checked_empty_model(cls, config, settings)
         if getattr(text, "pad_token_id", None) is None and cls.__name__.endswith("ForSequenceClassification"):
             config.pad_token_id = text.pad_token_id = 0  # by which the head finds each row's last token
         torch.manual_seed(0)
@@ -59,7 +59,7 @@ class Base:
             return cls.from_pretrained(
                 None, config=config, state_dict=model.cpu().state_dict(), use_kernels=False, **settings | quantised
             )
-        model, made_up = _pretrained(cls, self.source, config, self.is_cut, settings | quantised)
+        model, made_up = _pretrained(empty, self.source, config, self.is_cut, settings | quantised)
         if made_up:
             notes.append(f"{len(made_up)} weights, such as {made_up[0]}, are not the checkpoint's")
         return model if quantised else model.to(device)
@@ -116,8 +116,8 @@ def _model_class(config: Any) -> Any:
     raise BadInput(f"transformers has no language model for the model type {config.model_type!r}")
 
 
-def _refuse_unsupported(cls: Any, config: Any, settings: dict[str, Any]) -> None:
-    """On a model without storage, so that no weights are downloaded in vain."""
+def _checked_empty_model(cls: Any, config: Any, settings: dict[str, Any]) -> Any:
+    """The model without storage. One that is not supported is refused, so that no weights are downloaded in vain."""
     try:
         with torch.device("meta"):
             model = cls._from_config(config, **settings)
@@ -127,6 +127,7 @@ def _refuse_unsupported(cls: Any, config: Any, settings: dict[str, Any]) -> None
         report(model)
     except ValueError as error:
         raise BadInput(str(error)) from error
+    return model
 
 
 def _through_first_attention(config: Any) -> int:
@@ -155,23 +156,34 @@ def _fresh(cls: Any, config: Any, device: torch.device, settings: dict[str, Any]
     return model
 
 
-def _pretrained(cls: Any, source: str, config: Any, cut: bool, settings: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that had to be drawn afresh."""
+def _pretrained(empty: Any, source: str, config: Any, cut: bool, settings: dict[str, Any]) -> tuple[Any, list[str]]:
+    """A model like `empty`, and the names of the weights that had to be drawn afresh."""
     verbosity = transformers.logging.get_verbosity()
     if cut:  # it would list every weight of the layers that were cut
         transformers.logging.set_verbosity_error()
-    # Hub kernels are not stock's maths. Tables with a slice for each layer change their shape with a cut.
+    # Hub kernels are not stock's maths.
     settings = settings | {"use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with as_bad_input(f"cannot load the weights of {source!r}", "--fresh needs none"):
-            model, info = cls.from_pretrained(source, config=config, **settings)
-            made_up = sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
-            if info["mismatched_keys"] and not cut:
-                name, stored, wanted = min(info["mismatched_keys"])
-                raise ValueError(f"{name} has shape {list(stored)}, and the config asks for {list(wanted)}")
-            if dict(model.named_parameters()).keys() <= set(made_up):
-                example = "".join(f", such as {name}," for name in sorted(info["unexpected_keys"])[:1])
-                raise ValueError(f"none of its names{example} is one of {cls.__name__}'s")
+            model, info = type(empty).from_pretrained(source, config=config, **settings)
+            _refuse_misfits(model, empty, info, cut)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    return model, made_up
+    return model, sorted([*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])])
+
+
+def _refuse_misfits(model: Any, empty: Any, info: dict[str, Any], cut: bool) -> None:
+    # Under a quantiser, transformers loads a weight whatever its shape.
+    loaded = {name: (getattr(x, "quant_state", None) or x).shape for name, x in model.named_parameters()}
+    redrawn = {name: shape for name, shape, _ in info["mismatched_keys"]}
+    stored = loaded | redrawn
+    for name, wanted in empty.named_parameters():
+        resized = cut and "per_layer" in name  # a table with a slice for each layer
+        if list(stored.get(name, wanted.shape)) != list(wanted.shape) and not (resized and name in redrawn):
+            remedy = "; --layers cannot cut it in 4 bits" * resized
+            raise ValueError(
+                f"{name} has shape {list(stored[name])}, and the config asks for {list(wanted.shape)}{remedy}"
+            )
+    if loaded.keys() <= set(info["missing_keys"]):
+        example = "".join(f", such as {name}," for name in sorted(info["unexpected_keys"])[:1])
+        raise ValueError(f"none of its names{example} is one of {type(model).__name__}'s")
