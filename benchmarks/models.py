@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import generation, harness, jobs, long_step, trainer, training
+from benchmarks import generation, harness, jobs, long_step, trainer, training, turns
 from benchmarks.harness import WORKLOADS
 
 
@@ -83,6 +83,7 @@ def measured(measure: Callable[..., Any], runs: list[tuple[Any, str]], together:
         yield from results
 
 
+@turns.shared()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=KINDS)

@@ -4,19 +4,30 @@ Compiling and warming up take most of a benchmark's time, and little of the GPU'
 lock while it warms up, and has the lock to itself from its first timed step until it exits. One that dies lets go too.
 """
 
+import contextlib
 import fcntl
+import os
 import tempfile
-from pathlib import Path
-from typing import IO
+from collections.abc import Iterator
+from unittest import mock
 
-_lock: IO[str] | None = None
+VARIABLE = "LIGER_BENCHMARK_LOCK"
+_lock: int | None = None  # a bare descriptor, as Python would close a file object before the process has let the GPU go
+
+
+@contextlib.contextmanager
+def shared() -> Iterator[None]:
+    """The processes that start within it take turns."""
+    with tempfile.NamedTemporaryFile() as file, mock.patch.dict(os.environ, {VARIABLE: file.name}):
+        yield
 
 
 def join() -> None:
     """Call it first in a process. It waits while another is being timed."""
     global _lock
-    _lock = Path(tempfile.gettempdir(), "liger-benchmark.lock").open("w")  # noqa: SIM115 (held until exit)
-    fcntl.flock(_lock, fcntl.LOCK_SH)
+    if VARIABLE in os.environ:
+        _lock = os.open(os.environ[VARIABLE], os.O_RDWR)
+        fcntl.flock(_lock, fcntl.LOCK_SH)
 
 
 def take() -> None:

@@ -1,15 +1,16 @@
 """Benchmark arms that run side by side must not disturb each other's timing."""
 
 import json
-import os
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
-from benchmarks import harness, models
+from benchmarks import generation, harness, jobs, models, training, turns
 
 ARM = """
 import json, sys, time
@@ -29,16 +30,53 @@ print(json.dumps([warm, [timed, time.time()]]))
 """
 
 
-def test_arms_warm_up_together_and_are_timed_alone(tmp_path):
+@turns.shared()
+def test_arms_warm_up_together_and_are_timed_alone():
     how = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[1]}
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
-    arms = [subprocess.Popen([sys.executable, "-c", ARM, x], env=environment, **how) for x in ("0", "dies", "0.5", "0")]
+    arms = [subprocess.Popen([sys.executable, "-c", ARM, x], **how) for x in ("0", "dies", "0.5", "0")]
     assert [arm.stdout.readline() for arm in arms] == ["\n"] * 4  # all are warming up at once
     for arm in arms:
         print(file=arm.stdin, flush=True)
     warm, timed = zip(*(json.loads(out) for arm in arms if (out := arm.communicate(timeout=60)[0])), strict=True)
     moments = [max(end for _, end in warm), *(moment for span in sorted(timed) for moment in span)]
     assert len(timed) == 3 and moments == sorted(moments)
+
+
+def test_both_kinds_of_process_join():
+    joined = "from benchmarks import turns; assert turns._lock is not None"
+    program = f"""
+from benchmarks import jobs, models, turns
+with turns.shared():
+    models.in_own_process(exec, {joined!r}, {{}})
+    jobs.in_new_python({joined!r})
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+
+
+class Taken(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "warm_up"), [("training", 5), ("generation", 1), ("jobs", jobs.WARM_UP)])
+def test_an_arm_takes_its_turn_just_after_its_warm_up(kind, warm_up, monkeypatch):
+    steps, model, watch = [], torch.nn.Linear(1, 1), jobs.Watch()
+    model(torch.ones(1)).backward()
+    model.config = mock.Mock()
+    monkeypatch.setattr("benchmarks.arms.build", lambda *_: model)
+    monkeypatch.setattr(training, "batch_for", lambda *_: (None, 1))
+    monkeypatch.setattr(training, "stepper", lambda *_: steps.append)
+    monkeypatch.setattr(generation, "caller", lambda *_: lambda: steps.append(None))
+    monkeypatch.setattr(turns, "take", mock.Mock(side_effect=Taken))
+
+    def train(*_):
+        watch.on_train_begin()
+        for _ in range(10):
+            steps.append(None)
+            watch.on_log()
+
+    with pytest.raises(Taken):
+        {"training": training.measure, "generation": generation.measure, "jobs": train}[kind]({}, "ours")
+    assert len(steps) == warm_up
 
 
 @pytest.fixture

@@ -33,6 +33,6 @@ def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)
 
 
-def test_a_failed_arm_records_its_cause(tmp_path):
+def test_a_failed_arm_records_its_cause():
     with pytest.raises(RuntimeError, match=r"^exit status 1: ModuleNotFoundError: No module named 'no_such_peer'$"):
-        jobs.in_new_python("import no_such_peer", TMPDIR=str(tmp_path))
+        jobs.in_new_python("import no_such_peer")
