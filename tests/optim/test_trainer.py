@@ -61,3 +61,49 @@ def test_each_run_takes_the_arguments_as_they_are_then(tmp_path):
         trainer.train()
         assert type(trainer.optimizer.optimizer) is optim.AdamW
         assert trainer.optimizer.param_groups[0]["initial_lr"] == rate
+
+
+class WithGroups(Trainer):
+    """As sentence-transformers' trainer. Its groups have their own rates, and here they may leave parameters out."""
+
+    left_out = "nothing"
+
+    def get_optimizer_cls_and_kwargs(self, args, model=None):
+        cls, settings = super().get_optimizer_cls_and_kwargs(args, model)
+        named = [(name, x) for name, x in model.named_parameters() if self.left_out not in name]
+        groups = [{"params": [x], "lr": 0.01} if "mlp" in name else {"params": [x]} for name, x in named]
+        return cls, settings | {"optimizer_dict": groups, "eps": 0.02}
+
+
+def subclassed(cls, folder, **settings):
+    plain = trainer_for(small(), folder, **ADAM | {"max_grad_norm": 0.1} | settings, logging_steps=1)
+    return cls(plain.model, plain.args, train_dataset=plain.train_dataset)
+
+
+@pytest.mark.parametrize(("left_out", "is_folded"), [("nothing", True), ("mlp", False)])
+def test_a_subclass_keeps_its_groups_and_the_norm_of_the_whole_model(left_out, is_folded, tmp_path, launched):
+    stock, ours = subclassed(WithGroups, tmp_path), optim.use_in(subclassed(WithGroups, tmp_path, optim="adafactor"))
+    stock.left_out = ours.left_out = left_out
+    assert_same_run(trained(ours), trained(stock))
+    assert norms(ours) == pytest.approx(norms(stock), rel=1e-4) and ours.args.optim == "adafactor"
+    assert "adamw_update" in launched and ("adamw_squares" in launched) == is_folded
+
+
+def test_a_subclass_that_names_another_optimizer_keeps_only_its_groups(tmp_path):
+    class Own(Trainer):
+        def get_optimizer_cls_and_kwargs(self, args, model=None):
+            return torch.optim.SGD, {"params": [{"params": model.parameters(), "lr": 0.5}], "momentum": 0.9}
+
+    (trainer := optim.use_in(subclassed(Own, tmp_path, max_steps=1))).train()
+    (group,) = trainer.optimizer.param_groups
+    assert type(trainer.optimizer.optimizer) is optim.AdamW and (group["initial_lr"], group["eps"]) == (0.5, 0.01)
+
+
+def test_it_says_so_if_a_subclass_builds_its_own_optimizer(tmp_path, caplog):
+    class Own(Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.AdamW(self.model.parameters())
+            return self.optimizer
+
+    optim.use_in(subclassed(Own, tmp_path, max_steps=1, max_grad_norm=0)).train()
+    assert "use_in has no effect, as Own built its own torch.optim.adamw.AdamW" in caplog.text

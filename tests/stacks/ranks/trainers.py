@@ -75,16 +75,15 @@ def resumed(name, build=small, kind="SHARDED_STATE_DICT", our_adamw=False):
     def run(prepare, checkpoint=None, **changes):
         with fresh_accelerate(sharding=True):
             sharding = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": kind}}
-            adam = {"optim": "adamw_torch", "adam_epsilon": 0.01, "learning_rate": 0.05}
+            adam = {"optim": "adamw_torch", "adam_epsilon": 0.01, "learning_rate": 0.05, "max_grad_norm": 1.0}
             trainer = trainer_for(model := prepare(build()), folder, **sharding | adam | changes)
             if our_adamw and prepare is patch:
                 optim.use_in(trainer)
             before = weights(model)
             with watch() as seen:
                 trainer.train(checkpoint and str(folder / checkpoint))
-            assert isinstance(model, FSDPModule) and ("adamw_update" in seen.kernels) == (
-                our_adamw and prepare is patch
-            )
+            clips_and_steps = {"adamw_squares", "adamw_update"} <= set(seen.kernels)
+            assert isinstance(model, FSDPModule) and clips_and_steps == (our_adamw and prepare is patch)
             return moved(model, before), seen
 
     (whole, first), (rest, second) = run(patch, save_strategy="steps", save_steps=1), run(patch, "checkpoint-1")
