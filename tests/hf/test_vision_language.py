@@ -135,6 +135,15 @@ def test_packing_by_an_images_axes_alone_is_said_to_leak(wiring, caplog):
     assert "the documents will see each other" in caplog.text
 
 
+def test_the_warning_about_packed_text_names_a_remedy_that_works(wiring, caplog):
+    model, tokens = patch(tiny("qwen2_5_vl", "sdpa")), text(batch())["input_ids"][:1]
+    positions = torch.arange(14, device=DEVICE)[None] % 7
+    model(tokens, position_ids=positions, use_cache=False)
+    assert "give position_ids four rows" in caplog.text
+    packed = model(tokens, position_ids=positions.expand(4, 1, -1), use_cache=False).logits
+    assert_same({"logits": packed[:, 7:]}, {"logits": model(tokens[:, 7:], use_cache=False).logits})
+
+
 @each_family
 def test_text_shares_a_prefix_and_images_never_do(family, wiring):
     stock, model, inputs = tiny(family), patch(tiny(family, "sdpa")), text(padded((14, 11)))

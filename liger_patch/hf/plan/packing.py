@@ -12,7 +12,10 @@ from liger_patch.hf.read.inputs import cache_of, is_compact, is_matrix, may_wait
 from liger_patch.log import warn_once
 
 MASK_OR_CACHE = "to keep them apart, pass use_cache=False and no attention_mask"
-NO_PACKING = "this model cannot keep them apart, so give each a row of its own"
+NO_PACKING = (
+    "give each a row of its own, or in Qwen's vision-language models give position_ids four rows: the text positions, "
+    "then the three from get_rope_index"
+)
 
 
 def warn(remedy: str) -> None:
