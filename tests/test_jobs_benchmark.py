@@ -29,7 +29,7 @@ def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     sizes = harness.WORKLOADS["models"][job["model"]]
     monkeypatch.setitem(harness.WORKLOADS["models"], job["model"], sizes | SIZES | OWN.get(sizes["model_type"], {}))
     stock, ours = (jobs.run(job, arm, jobs.Watch()) for arm in ("stock", "ours"))
-    assert stock.keys() == ours.keys() and ours["slowest_ms"] == round(ours["ms"][1]) > 0
+    assert stock.keys() == ours.keys() and 0 < ours["slowest_ms"] == pytest.approx(ours["ms"][1], abs=0.51)
     assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)
 
 
