@@ -74,9 +74,11 @@ class Scale:
     window: int
     learning_rate: float
     calmed: bool = True
+    lora_speedup: float = 1  # a factor on the learning rate of the runs with adapters
 
 
-INTERPRETER = Scale("cpu", 20, 2, 48, 384, 32, 2, 16, 8, 5e-3)
+# At the plain rate, stock's loss falls by less than a tenth in 20 steps with adapters.
+INTERPRETER = Scale("cpu", 20, 2, 48, 384, 32, 2, 16, 8, 5e-3, lora_speedup=2)
 GPU = Scale("cuda", 200, 4, 384, 4096, 512, 4, None, 48, 2e-4)
 
 

@@ -53,7 +53,7 @@ def train(row: Row, precision: str, patched: bool, scale: Scale, truth: Trace | 
     graphs = method.cuda_graphs and not (truth and truth.routing.passes[0].choices)  # which would not be replayed
     if patched:
         patch(model, strict=True, cuda_graphs=graphs)
-    optimizer = torch.optim.AdamW(masters, scale.learning_rate, fused=True)
+    optimizer = torch.optim.AdamW(masters, scale.learning_rate * (scale.lora_speedup if method.lora else 1), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1), scale.steps - n) / scale.steps)
 
     (steps, held_out), generator = _batches(row.layout, scale), torch.Generator().manual_seed(0)

@@ -31,6 +31,7 @@ def run(arm, precision, distance, fault=None, held_out=5.0, method="full", fallb
         (run("patched", "bf16", 0.0, held_out=7.9), "did not fall"),
         (run("patched", "bf16", 0.5, fault="planted"), None),
         (run("patched", "bf16", 0.01, fault="planted"), "went unnoticed"),
+        (run("patched", "bf16", 0.01, fault="planted", held_out=7.9), "went unnoticed"),
         (run("patched", "bf16", 0.0, fallbacks=["layer is not fused"]), "not fused"),
         (run("patched", "bf16", 0.5, fault="planted", fallbacks=["layer is not fused"]), "not fused"),
     ],
