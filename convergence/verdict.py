@@ -28,10 +28,10 @@ def judge(runs: list[Run]) -> list[str]:
             f"{name} is {share:.3g}x its bound" for name, share in run["shares"].items() if not share <= 1
         ]
         # A fault counts as caught only by a bound, and not by a loss that stays level or by a fallback.
-        if run["fault"] is None and not run["held_out"] < (1 - LEAST_FALL) * run["held_out_before"]:
-            run["failures"].append("the loss did not fall")
         problems += [f"{title(run)}: {fallback}" for fallback in run["fallbacks"]]
         if run["fault"] is None:
+            if not run["held_out"] < (1 - LEAST_FALL) * run["held_out_before"]:
+                run["failures"].append("the loss did not fall")
             problems += [f"{title(run)}: {failure}" for failure in run["failures"]]
         elif not run["failures"]:
             problems.append(f"{title(run)}: the planted fault went unnoticed")

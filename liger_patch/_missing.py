@@ -51,10 +51,12 @@ class Submodules:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         package, _, last = name.rpartition(".")
-        remedy = {
-            "liger_patch": _MODULES.get(last),
-            "liger_patch.ops": f"the ops are plain functions with gradients, such as {package}.swiglu",
-            "liger_patch.transformers": _BY_NAME.get(last, f"import the same names from {package} itself"),
-        }.get(package)
-        if remedy:
-            raise ModuleNotFoundError(f"No module named {name!r}: {remedy}", name=name)
+        if package == "liger_patch.transformers":
+            remedy = _BY_NAME.get(last, f"import the same names from {package} itself")
+        elif package == "liger_patch.ops":
+            remedy = f"the ops are plain functions with gradients, such as {package}.swiglu"
+        elif package == "liger_patch" and last in _MODULES:
+            remedy = _MODULES[last]
+        else:
+            return
+        raise ModuleNotFoundError(f"No module named {name!r}: {remedy}", name=name)

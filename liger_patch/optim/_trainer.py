@@ -38,11 +38,8 @@ def _class_and_settings(stock: Any, args: Any, model: Any = None) -> tuple[type,
     args.optim = type(args.optim)("adamw_torch")
     cls, settings = stock(args, model)
     own = {name: value for name, value in settings.items() if cls is torch.optim.AdamW or name in _GROUPS}
-    return AdamW, {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-    } | own
+    adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    return AdamW, adam | own
 
 
 class _FoldedClipping:

@@ -63,8 +63,9 @@ def extended(stock: Any, values: dict[str, Any], attributes: dict[str, Any]) -> 
     """A subclass's `forward` may have added items or attributes for which the output's class has no field."""
     cls = _with_fields(stock)
     output = cls(**{name: x for name, x in values.items() if name in cls.__dataclass_fields__})
-    for name in [name for name in values if name not in cls.__dataclass_fields__]:
-        output[name] = values[name]
+    for name, x in values.items():
+        if name not in cls.__dataclass_fields__:
+            output[name] = x
     vars(output).update(attributes | vars(output))
     return output
 
