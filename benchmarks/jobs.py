@@ -4,6 +4,7 @@ A checkpoint of random weights is loaded with `from_pretrained` and trained with
 checkpointing, fused AdamW and clipping, and here logging at every step. Our arm adds `patch(model)` and nothing else.
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -22,7 +23,8 @@ import liger_patch
 from benchmarks import harness, image_job, turns
 
 Job = dict[str, Any]
-WARM_UP, STEPS = 3, 7  # and one more under the profiler
+WARM_UP, STEPS = 3, 7  # and for our arm one more, under the profiler
+FEWEST_STEPS, ENOUGH_SECONDS = 3, 12  # a slow arm stops once it has been timed for both
 SHRINKING = 3  # tokens a step, so that no shape repeats
 ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chosen": 1, "rejected": 0.75}, "grpo": {}}
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -135,24 +137,33 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
 class Watch(TrainerCallback):
     """The time at which each step was logged, which waits for the GPU; and the GPU's work in one further step."""
 
-    def __init__(self) -> None:
-        self.times, self.peak_gib = list[float](), 0.0
+    def __init__(self, profiled: bool = True) -> None:
+        self.times, self.peak_gib, self.profiled, self.timed = list[float](), 0.0, profiled, False
         self.profile = torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, DEVICE.upper())])
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.times.append(time.perf_counter())
 
-    def on_log(self, *_: Any, **__: Any) -> None:
-        step = len(self.times)
-        if step == WARM_UP:
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.timed:
+            return
+        steps = len(self.times) - WARM_UP
+        if steps == 0:
             turns.take()
         self.times.append(time.perf_counter())
-        if step == WARM_UP and DEVICE == "cuda":
+        if steps == 0 and DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        if step == WARM_UP + STEPS:
-            self.peak_gib = harness.peak_gib() if DEVICE == "cuda" else 0.0
-            self.profile.start()
-        if step == WARM_UP + STEPS + 1:
+        if steps == STEPS or (steps >= FEWEST_STEPS and self.times[-1] - self.times[WARM_UP] > ENOUGH_SECONDS):
+            self.timed, self.peak_gib = True, harness.peak_gib() if DEVICE == "cuda" else 0.0
+            control.should_training_stop = not self.profiled
+            if self.profiled:
+                self.profile.start()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self.timed
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.profiled:
             self.profile.stop()
 
     def kernels(self) -> list[Any]:
@@ -169,10 +180,12 @@ class Watch(TrainerCallback):
 def run(job: Job, arm: str, watch: Watch) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         (trainer := trainer_for(job, arm, folder, watch)).train()
-    steps = [1e3 * (end - start) for start, end in zip(watch.times, watch.times[1 : WARM_UP + STEPS + 1], strict=False)]
+    steps = [1e3 * (end - start) for start, end in itertools.pairwise(watch.times)]
     milliseconds = harness.percentiles(steps[WARM_UP:])
     result = {"ms": milliseconds, "slowest_ms": round(max(steps[WARM_UP:])), "peak_gib": watch.peak_gib}
-    result |= {"busy_share": round(watch.busy_ms() / milliseconds[1], 2), "first_step_s": round(steps[0] / 1e3, 1)}
+    result |= {"timed_steps": len(steps) - WARM_UP, "first_step_s": round(steps[0] / 1e3, 1)}
+    if watch.profiled:
+        result["busy_share"] = round(watch.busy_ms() / milliseconds[1], 2)
     # GRPO's loss is zero but for rounding, and its samples differ between the arms.
     return result | ({} if job["trainer"] == "grpo" else {"first_loss": trainer.state.log_history[0]["loss"]})
 
@@ -192,7 +205,7 @@ def measure(job: Job, arm: str) -> dict[str, Any]:
             in_new_python(f"from benchmarks import jobs; jobs.checkpoint({job!r})")
     with tempfile.TemporaryDirectory() as cache:
         out, first = Path(cache, "result.json"), "import unsloth; " * (arm == "unsloth")
-        call = f"json.dumps(jobs.run({job!r}, {arm!r}, jobs.Watch()))"
+        call = f"json.dumps(jobs.run({job!r}, {arm!r}, jobs.Watch(profiled={arm == 'ours'})))"
         program = f"{first}import json; from benchmarks import jobs; print({call}, file=open({str(out)!r}, 'w'))"
         in_new_python(program, TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
         return json.loads(out.read_text())

@@ -72,7 +72,7 @@ def test_an_arm_takes_its_turn_just_after_its_warm_up(kind, warm_up, monkeypatch
         watch.on_train_begin()
         for _ in range(10):
             steps.append(None)
-            watch.on_log()
+            watch.on_log(None, None, None)
 
     with pytest.raises(Taken):
         {"training": training.measure, "generation": generation.measure, "jobs": train}[kind]({}, "ours")

@@ -1,6 +1,9 @@
 """The benchmark of whole jobs, on a tiny model."""
 
+from unittest import mock
+
 import pytest
+from transformers import TrainerControl
 
 from benchmarks import harness, jobs
 from tests.stacks.conftest import fresh_accelerate  # noqa: F401
@@ -28,9 +31,24 @@ def test_the_arms_train_the_same_job(name, tmp_path, monkeypatch, backend):
     job = harness.WORKLOADS["jobs"][name] | {"lengths": [24, 20], "new_tokens": 2}
     sizes = harness.WORKLOADS["models"][job["model"]]
     monkeypatch.setitem(harness.WORKLOADS["models"], job["model"], sizes | SIZES | OWN.get(sizes["model_type"], {}))
-    stock, ours = (jobs.run(job, arm, jobs.Watch()) for arm in ("stock", "ours"))
-    assert stock.keys() == ours.keys() and 0 < ours["slowest_ms"] == pytest.approx(ours["ms"][1], abs=0.51)
+    stock, ours = (jobs.run(job, arm, jobs.Watch(profiled=arm == "ours")) for arm in ("stock", "ours"))
+    assert ours.keys() - stock.keys() == {"busy_share"} and stock["timed_steps"] == ours["timed_steps"] == 1
+    assert 0 < ours["slowest_ms"] == pytest.approx(ours["ms"][1], abs=0.51)
     assert ours.get("first_loss", 0) == pytest.approx(stock.get("first_loss", 0), rel=2e-3)
+
+
+@pytest.mark.parametrize("profiled", [False, True])
+@pytest.mark.parametrize(("seconds", "timed"), [(1, 7), (2.5, 5), (100, 3)])
+def test_a_slow_arm_is_timed_on_fewer_steps(seconds, timed, profiled, monkeypatch):
+    watch, control, steps = jobs.Watch(profiled), TrainerControl(), 0
+    watch.profile = mock.Mock()
+    monkeypatch.setattr(jobs, "time", mock.Mock(perf_counter=lambda: steps * seconds))
+    watch.on_train_begin()
+    while not control.should_training_stop:
+        steps += 1
+        watch.on_step_end(None, None, control)
+        watch.on_log(None, None, control)
+    assert len(watch.times) - 1 == jobs.WARM_UP + timed == steps - profiled
 
 
 def test_a_failed_arm_records_its_cause():
