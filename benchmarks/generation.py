@@ -9,7 +9,6 @@ import torch
 from benchmarks import arms, harness, turns
 
 Workload = dict[str, Any]
-PEAK_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12}  # from the data sheet
 
 
 def caller(model: Any, workload: Workload, arm: str) -> Callable[[], float]:
@@ -41,7 +40,7 @@ def measure(workload: Workload, arm: str) -> dict[str, Any]:
         seconds.append(call())
     milliseconds = harness.percentiles([1e3 * each / workload["new_tokens"] for each in seconds])
     rate, peak = 1e3 * bytes_per_step(model, workload) / milliseconds[1], harness.peak_gib()
-    limit = PEAK_BYTES_PER_S.get(torch.cuda.get_device_name())
+    limit = harness.PEAK_BYTES_PER_S.get(torch.cuda.get_device_name())
     with torch.no_grad():
         tokens = torch.arange(10, 522, device="cuda")[None]
         loss = model(tokens, labels=tokens).loss.item()

@@ -18,7 +18,8 @@ from benchmarks import turns
 
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 PACKAGES = ["torch", "triton", "transformers", "peft", "trl", "bitsandbytes"]
-PACKAGES += ["liger-kernel", "unsloth", "adasplash", "entmax", "fla-core", "torchao"]
+PACKAGES += ["liger-kernel", "unsloth", "unsloth-zoo", "adasplash", "entmax", "fla-core", "torchao"]
+PEAK_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}  # from the data sheets
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking for a GPU does not spoil later forks
 
 

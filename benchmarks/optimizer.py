@@ -12,8 +12,6 @@ from torch import Tensor
 from benchmarks import harness
 from liger_patch.optim import AdamW
 
-H100_BYTES_PER_S = 3.35e12
-
 
 def shapes(model: str, rank: int | None) -> list[tuple[int, ...]]:
     """Of what a dense model trains, in full or with adapters of `rank`."""
@@ -43,7 +41,7 @@ def stepper(everyone: list[Tensor], arm: str, clipped: bool) -> Callable[[], obj
     return (lambda: (torch.nn.utils.clip_grad_norm_(everyone, 1.0), step())) if clipped else step
 
 
-def measure(everyone: list[Tensor], arm: str, clipped: bool, bytes_per_s: float = H100_BYTES_PER_S) -> dict[str, Any]:
+def measure(everyone: list[Tensor], arm: str, clipped: bool, bytes_per_s: float) -> dict[str, Any]:
     """The share of the bandwidth counts the bytes that must move: seven passes, and one for the norm."""
     step, device, host = stepper(everyone, arm, clipped), [], []
     for _ in range(9):
@@ -64,14 +62,17 @@ CASES = {"llama1b-full": ("llama-3.2-1b", None), "llama8b-lora": ("llama-3.1-8b"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bandwidth", type=float, default=H100_BYTES_PER_S, help="in bytes a second")
+    parser.add_argument("--bandwidth", type=float, help="in bytes a second; needed for other GPUs than the H100 and H200")
     parser.add_argument("--output", type=Path, default=Path("output"))
     args = parser.parse_args()
     harness.require_gpu()
+    gpu = torch.cuda.get_device_name()
+    if not (bandwidth := args.bandwidth or harness.PEAK_BYTES_PER_S.get(gpu)):
+        parser.error(f"give --bandwidth, as that of the {gpu} is not known")
     for case, workload in CASES.items():
         everyone = parameters(*workload)
         for name, clipped in ((case, False), (f"{case}-clipped", True)):
-            by_arm = {arm: measure(everyone, arm, clipped, args.bandwidth) for arm in ("torch", "ours")}
+            by_arm = {arm: measure(everyone, arm, clipped, bandwidth) for arm in ("torch", "ours")}
             print(f"{name:<21}", by_arm, flush=True)
             harness.save(args.output / "optimizer.json", name, by_arm, [])
 
