@@ -14,6 +14,7 @@ from liger_patch import ops
 def compare(row: table.Row, scale: table.Scale) -> list[Run]:
     """Every run of one row of the table, the truth first."""
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # or stock's convolutions would round the truth to three digits
     os.environ["LIGER_PATCH_BACKEND"] = "interpret" if scale.device == "cpu" else "triton"
     for implementation in ops.implementations():  # so that a fallback is an error, in the interpreter too
         ops.pin(implementation.op, "triton")
