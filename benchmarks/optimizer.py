@@ -62,7 +62,7 @@ CASES = {"llama1b-full": ("llama-3.2-1b", None), "llama8b-lora": ("llama-3.1-8b"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bandwidth", type=float, help="in bytes a second; needed for other GPUs than the H100 and H200")
+    parser.add_argument("--bandwidth", type=float, help="in bytes a second; known for the H100 and H200")
     parser.add_argument("--output", type=Path, default=Path("output"))
     args = parser.parse_args()
     harness.require_gpu()
