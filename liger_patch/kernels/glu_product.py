@@ -11,6 +11,7 @@ from torch import Tensor
 
 from liger_patch import hardware
 from liger_patch.kernels.glu import activate
+from liger_patch.kernels.indices import product_tile
 from liger_patch.kernels.launcher import cdiv, launch
 from liger_patch.kernels.math import prefetch
 from liger_patch.kernels.rows import Descriptor
@@ -41,11 +42,7 @@ def glu_product_backward(
     count: tl.tensor, width: tl.tensor, hidden: tl.tensor, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
-    # Programs go down 16 tiles before they go across, which keeps both operands in the L2 cache.
-    across = width // COLUMNS
-    first = tl.program_id(0) // (16 * across) * 16
-    within, down = tl.program_id(0) - first * across, tl.minimum(tl.cdiv(count, ROWS) - first, 16)
-    row, column = (first + within % down) * ROWS, within // down * COLUMNS
+    row, column = product_tile(tl.program_id(0), tl.cdiv(count, ROWS), width // COLUMNS, ROWS, COLUMNS)
     rows = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
     line = tl.arange(0, COLUMNS // 32)[None, :]
     prefetch(gate_up + tl.minimum(rows, count - 1) * 2 * width + column + line % 2 * width + line // 2 * 64)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_patch import hardware
+from liger_patch.kernels.indices import product_tile
 from liger_patch.kernels.launcher import cdiv, launch
 from liger_patch.kernels.math import LOG2E, exp2
 from liger_patch.kernels.rows import Descriptor
@@ -43,10 +44,7 @@ def head_exponentials(
     """`exp(logits - shifts)` with a zero at the label, and each tile's sums. Without `out`, each tile's maxima."""
     down, across = tl.cdiv(count, ROWS), tl.cdiv(classes, COLUMNS)
     for tile in tl.range(tl.program_id(0), down * across * tl.load(wanted).to(tl.int32), PROGRAMS, flatten=True):
-        # Programs go down 16 tiles before they go across, which keeps both operands in the L2 cache.
-        first = tile // (16 * across) * 16
-        within, together = tile - first * across, tl.minimum(down - first, 16)
-        row, column = (first + within % together) * ROWS, within // together * COLUMNS
+        row, column = product_tile(tile, down, across, ROWS, COLUMNS)
         logits = tl.zeros([ROWS, COLUMNS], tl.float32)
         for depth in range(0, hidden, DEPTH):
             logits = tl.dot(x.load([row, depth]), weight.load([column, depth]).T, logits)

@@ -1,4 +1,4 @@
-"""Counts near 2^31. Addresses are always 64-bit, but the indices that lead to them are 32-bit where that is enough."""
+"""Counting and ordering tiles. Addresses are 64-bit, and the indices that lead to them 32-bit where that is enough."""
 
 import triton
 import triton.language as tl
@@ -22,3 +22,13 @@ def as_index(value: tl.tensor, LONG: tl.constexpr) -> tl.tensor:
 def tiles_over(count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """`tl.cdiv` for a count above 0, without the sum that overflows just below 2^31."""
     return (count - 1) // TILE + 1
+
+
+@triton.jit
+def product_tile(
+    index: tl.tensor, down: tl.tensor, across: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """A matmul tile's first row and column. Going down 16 tiles before going across keeps both operands in L2."""
+    first = index // (16 * across) * 16
+    within, together = index - first * across, tl.minimum(down - first, 16)
+    return (first + within % together) * ROWS, within // together * COLUMNS
