@@ -1,6 +1,6 @@
 """Every call that a release took still binds, to the same parameters and defaults.
 
-`signatures.json` is of 0.3.2, and the other file has what 0.5.0 had added. Neither ever changes.
+`signatures.json` is of 0.3.2, and each other file has what its release had added. None ever changes.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from liger_patch import cli, patch, report
 from tests.hf.models import tiny, with_lora
 
 RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
-ADDED = json.loads(Path(__file__).with_name("signatures-0.5.0.json").read_text())
-FUNCTIONS = [*RELEASED["functions"].items(), *ADDED.items()]
+ADDED = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("signatures-*.json"))]
+FUNCTIONS = [pair for functions in (RELEASED["functions"], *ADDED) for pair in functions.items()]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -40,6 +40,6 @@ def test_the_options_are_taken_and_the_report_keeps_its_parts_and_fields():
     assert [field.name for field in dataclasses.fields(found["layer"])][:6] == RELEASED["entry"]
 
 
-@pytest.mark.parametrize("line", RELEASED["commands"])
+@pytest.mark.parametrize("line", [*RELEASED["commands"], "check MODEL --lora --lora-rank 8 --4bit --base BASE --json"])
 def test_the_command_takes_its_flags(line):
     assert cli._parser().parse_args(line.split()).json
