@@ -7,8 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 
 from convergence import models
 from liger_patch import cli, patch, report
@@ -234,6 +240,18 @@ def test_weights_that_are_not_the_models_are_named(flags, tmp_path, check):
     save_file(renamed, tmp_path / "model.safetensors")
     status, result = check(tmp_path, *flags)
     assert status == 2 and "none of its names, such as _orig_mod." in result["error"]
+
+
+@pytest.mark.parametrize("renamed", ["", "layers.0.mlp.up_proj"], ids=["all", "one"])
+def test_a_4_bit_checkpoint_that_lacks_weights_says_so(renamed, tmp_path, check):
+    pytest.importorskip("bitsandbytes")
+    tiny().save_pretrained(tmp_path / "plain")
+    how = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": DEVICE}
+    AutoModelForCausalLM.from_pretrained(tmp_path / "plain", **how).save_pretrained(tmp_path)
+    stored = load_file(file := tmp_path / "model.safetensors")
+    save_file({"_orig_mod." * (renamed in name) + name: x.clone() for name, x in stored.items()}, file)
+    status, result = check(tmp_path)
+    assert status == 2 and "4-bit weights that the config asks for are missing, or have other names" in result["error"]
 
 
 def test_a_cut_draws_the_tables_with_a_slice_for_each_layer_afresh(tmp_path):

@@ -33,6 +33,8 @@ def as_bad_input(what: str, remedy: str = "") -> Iterator[None]:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         # torch lists every weight whose shape is wrong.
         cause = " ".join(cause.splitlines()[:2]) if "size mismatch for" in cause else cause
+        if "normal_kernel" in cause and "'Byte'" in cause:  # transformers draws what is missing, even in 4 bits
+            cause = "some 4-bit weights that the config asks for are missing, or have other names"
         raise BadInput(f"{what}: {cause}" + f"; {remedy}" * bool(remedy)) from error
 
 
