@@ -38,6 +38,18 @@ def let_fla_run() -> None:
         vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 
 
+def let_unsloth_probe() -> None:
+    """It tries a backward pass while it compiles a layer. Under a checkpoint's hooks, torch 2.11 deadlocks there."""
+    attention = vars(importlib.import_module("unsloth.utils.hf_packed_attention"))
+    probe = attention["_varlen_in_graph_probe"]
+
+    def unhooked(*shape: Any) -> bool:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            return probe(*shape)
+
+    attention["_varlen_in_graph_probe"] = unhooked
+
+
 def require_gpu() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a GPU, and torch finds none.")

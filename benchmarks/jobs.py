@@ -76,6 +76,8 @@ def load(job: Job, arm: str) -> Any:
     if arm == "unsloth":
         from unsloth import FastLanguageModel
 
+        if "gemma-4" in job["model"]:
+            harness.let_unsloth_probe()
         how = {"load_in_4bit": job.get("bits") == 4, "full_finetuning": not rank, "dtype": torch.bfloat16}
         model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=2048, **how)
         return FastLanguageModel.get_peft_model(model, r=rank, lora_alpha=rank, **targets(job)) if rank else model

@@ -1,8 +1,11 @@
 """The benchmark of whole jobs, on a tiny model."""
 
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from transformers import TrainerControl
 
 from benchmarks import harness, jobs
@@ -54,3 +57,15 @@ def test_a_slow_arm_is_timed_on_fewer_steps(seconds, timed, profiled, monkeypatc
 def test_a_failed_arm_records_its_cause():
     with pytest.raises(RuntimeError, match=r"^exit status 1: ModuleNotFoundError: No module named 'no_such_peer'$"):
         jobs.in_new_python("import no_such_peer")
+
+
+def test_unsloths_probe_saves_nothing_through_a_checkpoints_hooks(monkeypatch):
+    def probe(size):
+        return torch.ones(size, requires_grad=True).exp().shape
+
+    attention, saved = SimpleNamespace(_varlen_in_graph_probe=probe), []
+    monkeypatch.setitem(sys.modules, "unsloth.utils.hf_packed_attention", attention)
+    harness.let_unsloth_probe()
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        assert attention._varlen_in_graph_probe(3) == (3,) and not saved
+        assert probe(3) == (3,) and len(saved) == 1
