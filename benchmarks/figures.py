@@ -8,41 +8,22 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import NAMES, PASSES, arms_of, tables
+from benchmarks.tables import NAMES, PASSES, arms_of, tables, why_missing
 
 ROOT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/performance.md", "docs/models.md")
 
 
-def training_chart(results: dict[str, Any], gpu: str) -> Figure:
-    figure, arms = Figure(figsize=(11, 6), layout="constrained"), arms_of(results)
-    speed, memory = figure.subplots(2, sharex=True)
-    for index, arm in enumerate(arms):
-        ran = [(place, each) for place, each in enumerate(results.values()) if "ms" in each.get(arm, ())]
-        places, style = (
-            [place + (index + 0.5) / (len(arms) + 1) - 0.42 for place, _ in ran],
-            {"width": 1 / (len(arms) + 1)},
-        )
-        speed.bar(
-            places, [each[arms[0]]["ms"][1] / each[arm]["ms"][1] for _, each in ran], label=NAMES.get(arm, arm), **style
-        )
-        memory.bar(places, [each[arm]["peak_gib"] for _, each in ran], **style)
-    speed.set(ylabel=f"speed over {arms[0]}", title=f"Training step, {gpu}", ymargin=0.15)
-    speed.legend(frameon=False, ncols=len(arms), loc="upper left")
-    memory.set_ylabel("peak GiB")
-    memory.set_xticks(range(len(results)), list(results), fontsize=9)
-    return figure
-
-
 def jobs_chart(results: dict[str, Any], gpu: str) -> Figure:
-    figure, arms = Figure(figsize=(10, 5.2), layout="constrained"), arms_of(results)
+    figure, arms = Figure(figsize=(10, 5.8), layout="constrained"), arms_of(results)
     axes, greys = figure.subplots(), iter(("0.8", "0.6", "0.35"))
     for index, arm in enumerate(arms):
         places = [place + (index + 1) / (len(arms) + 1) - 0.5 for place in range(len(results))]
         speeds = [x["stock"]["ms"][1] / x[arm]["ms"][1] if "ms" in x.get(arm, ()) else 0 for x in results.values()]
         style = {"label": NAMES.get(arm, arm), "color": "C0" if arm == "ours" else next(greys)}
         bars = axes.barh(places, speeds, 1 / (len(arms) + 1), **style)
-        axes.bar_label(bars, [f"{speed:.1f}x" if speed else "not run" for speed in speeds], padding=2, fontsize=8)
+        gaps = [why_missing(x.get(arm)) for x in results.values()]
+        axes.bar_label(bars, [why or f"{x:.1f}x" for why, x in zip(gaps, speeds, strict=True)], padding=2, fontsize=8)
     axes.set_yticks(range(len(results)), list(results))
     axes.set(xlabel="speed over stock", title=f"One step of a whole job, {gpu}", ylim=(len(results) - 0.5, -0.5))
     axes.legend(frameon=False)
@@ -53,7 +34,7 @@ def kernels_chart(results: dict[str, Any], gpu: str) -> Figure:
     def share(figures: dict[str, Any]) -> float:
         return 100 * (figures.get("both") or figures.get("forward") or {}).get("share_of_limit", 0)
 
-    figure = Figure(figsize=(10, 9), layout="constrained")
+    figure = Figure(figsize=(10, 11), layout="constrained")
     axes, places = figure.subplots(), range(len(results))
     best = [
         max((share(each) for arm, each in case["arms"].items() if arm != "ours"), default=0)
@@ -102,8 +83,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results", help="the folder of JSON files")
     records = load(parser.parse_args().results)
     generated = tables(records)
-    charts = {"jobs": ("jobs", jobs_chart), "training": ("training", training_chart)}
-    charts |= {"kernels": ("kernels", kernels_chart), "sparsemax": ("kernels", sparsemax_chart)}
+    charts = {"jobs": ("jobs", jobs_chart), "kernels": ("kernels", kernels_chart)}
+    charts["sparsemax"] = "kernels", sparsemax_chart
     for name, (kind, chart) in charts.items():
         chart(records[kind]["results"], records[kind]["setting"]["gpu"]).savefig(
             ROOT / f"docs/images/{name}.png", dpi=90

@@ -24,13 +24,15 @@ def arms_of(results: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
 
 
-def arms_table(
-    first: str, results: Results, cell: Callable[[Any], str], absent: str = "not run", **more: Callable[[Any], str]
-) -> str:
+def why_missing(result: dict[str, Any] | None) -> str | None:
+    return "not run" if result is None else "failed" if "error" in result else None
+
+
+def arms_table(first: str, results: Results, cell: Callable[[Any], str], **more: Callable[[Any], str]) -> str:
     """A column for each arm, then one for each of `more`, which are given a workload's arms."""
 
     def text(result: dict[str, Any] | None) -> str:
-        return absent if result is None else "failed" if "error" in result else cell(result)
+        return why_missing(result) or cell(result)
 
     arms = arms_of(results)
     rows = ([name, *(text(x.get(arm)) for arm in arms), *(f(x) for f in more.values())] for name, x in results.items())
@@ -45,6 +47,9 @@ def lead_over(*peers: str, of: str = "ours") -> Callable[[Any], str]:
     return lead
 
 
+OVER_THE_FASTEST = lead_over("stock", "liger", "unsloth")
+
+
 def time_and_memory(result: dict[str, Any]) -> str:
     return f"{result['ms'][1]:,.0f} ({result['peak_gib']:.1f})"
 
@@ -52,7 +57,7 @@ def time_and_memory(result: dict[str, Any]) -> str:
 def steps_table(results: Results, first: str = "Workload") -> str:
     leads = {"over_Liger": lead_over("liger")}
     leads |= {"over_torch.compile": lead_over("compiled", "expert")} if "expert" in arms_of(results) else {}
-    return arms_table(first, results, time_and_memory, "does not fit", **leads)
+    return arms_table(first, results, time_and_memory, **leads)
 
 
 def jobs_table(results: Results) -> str:
@@ -60,7 +65,7 @@ def jobs_table(results: Results) -> str:
         "Job",
         results,
         time_and_memory,
-        over_the_fastest=lead_over("stock", "liger", "unsloth"),
+        over_the_fastest=OVER_THE_FASTEST,
         slowest_step=lambda x: f"{x['ours']['slowest_ms']:,}",
         GPU_busy=lambda x: f"{x['ours']['busy_share']:.0%}",
         first_step=lambda x: f"{x['ours']['first_step_s']:.0f} s",
@@ -112,7 +117,7 @@ def families_table() -> str:
     return f"{table(header, map(row, FAMILIES.values()))}\n\n{key}"
 
 
-def kernels_table(results: dict[str, Any], bound: str | None = None) -> str:
+def kernels_table(results: dict[str, Any], bound: str) -> str:
     def joined(figures: dict[str, Any], text: Any, passes: tuple[str, ...] = PASSES) -> str:
         return " / ".join(text(figures[which]) for which in passes if which in figures) or "failed"
 
@@ -124,10 +129,9 @@ def kernels_table(results: dict[str, Any], bound: str | None = None) -> str:
         ours, peers = case["arms"]["ours"], {arm: each for arm, each in case["arms"].items() if arm != "ours"}
         others = "; ".join(f"{NAMES.get(arm, arm)} {joined(each, median)}" for arm, each in peers.items())
         share = joined(ours, lambda timing: f"{timing['share_of_limit']:.0%}")
-        if bound in (None, case["bound"]):
+        if case["bound"] == bound:
             rows.append([name, joined(ours, median), share, f"{ours.get('peak_mib', 0):,.0f}", others])
-    limit = f"{bound} speed" if bound else "its limit"
-    return table(["Case", "liger_patch, us", f"Share of {limit}", "Peak MiB", "Peers, us"], rows)
+    return table(["Case", "liger_patch, us", f"Share of {bound} speed", "Peak MiB", "Peers, us"], rows)
 
 
 def _only(results: Results, *arms: str) -> Results:
@@ -136,20 +140,16 @@ def _only(results: Results, *arms: str) -> Results:
 
 def tables(records: dict[str, Any]) -> dict[str, str]:
     results = {kind: record.get("results") for kind, record in records.items()}
-    problems = [f"- {problem}" for record in records.values() for problem in record.get("problems", ())]
-    firsts = (
-        [name, *(str(x["ours"][state]) for state in ("cold_s", "warm_s"))] for name, x in results["first_call"].items()
-    )
-    setting = ", ".join(f"{name} {value}" for name, value in records["training"]["setting"].items())
+    second_machine = {name: x for name, x in results["dense"].items() if name not in results["training"]}
+    setting = ", ".join(f"{name} {value}" for name, value in records["jobs"]["setting"].items())
     return {
         "jobs": jobs_table(results["jobs"]),
-        "jobs-h200": jobs_table(results["jobs_h200"] | results["jobs_h200_later"]),
+        "headline": arms_table("Job", results["jobs"], time_and_memory, over_the_fastest=OVER_THE_FASTEST),
         "optimizer": arms_table(
             "Parameters", results["optimizer"], lambda x: f"{x['device_ms']:.2f} ({x['share_of_bandwidth']:.0%})"
         ),
-        "without-kernels": without_kernels_table(results["without_kernels_cpu"] | results["without_kernels_gpu"]),
-        "training": steps_table(results["training"]),
-        "dense": steps_table(results["dense_h200"]),
+        "without-kernels": without_kernels_table(results["without_kernels_cpu"]),
+        "training": steps_table(results["training"] | second_machine),
         "options": arms_table("Workload", _only(results["options"], "ours"), time_and_memory),
         "fp8": arms_table(
             "Workload",
@@ -157,18 +157,10 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
             time_and_memory,
             over_torchao=lead_over("torchao", of="fp8"),
         ),
-        "losses": kernels_table(results["losses_h200"]),
         "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),
-        "longest": arms_table(
-            "Workload", results["longest"], lambda x: f"{x['length']:,} ({x['peak_gib']:.1f} GiB, {x['seconds']:.0f} s)"
-        ),
-        "trainer": arms_table("Workload", results["trainer"], lambda x: f"{x['tokens_per_s']:,} ({x['peak_gib']:.1f})"),
         "generation": generation_table(results["generation"]),
-        "first-call": table(["Workload", "Empty cache, s", "Warm cache, s"], firsts),
         "copy-bound": kernels_table(results["kernels"], "copy"),
         "matmul-bound": kernels_table(results["kernels"], "matmul"),
-        "ops-h200": kernels_table(results["kernels_h200"]),
-        "objections": "\n".join(problems) or "None.",
         "setting": textwrap.fill(f"{setting}.", 120, break_on_hyphens=False),
         "families": families_table(),
     }
