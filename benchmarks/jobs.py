@@ -28,7 +28,7 @@ FEWEST_STEPS, ENOUGH_SECONDS = 3, 12  # a slow arm stops once it has been timed 
 SHRINKING = 3  # tokens a step, so that no shape repeats
 ANSWERS: dict[str, dict[str, float]] = {"sft": {"completion": 1}, "dpo": {"chosen": 1, "rejected": 0.75}, "grpo": {}}
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-LINEARS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # of a delta layer
+DELTA_LINEARS = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests run tiny jobs on a CPU
 _WRITING = threading.Lock()  # arms that start side by side need the same checkpoint
 
@@ -68,7 +68,7 @@ def checkpoint(job: Job) -> Path:
 def targets(job: Job) -> dict[str, list[str]]:
     if job.get("lora_on_experts"):
         return {"target_modules": LINEARS[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    return {"target_modules": LINEARS}
+    return {"target_modules": LINEARS + (DELTA_LINEARS if "qwen3.5" in job["model"] else [])}
 
 
 def load(job: Job, arm: str) -> Any:
@@ -115,7 +115,8 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
     model = load(job, arm)
     settings = {"output_dir": folder, "max_steps": WARM_UP + STEPS + 1, "logging_steps": 1, "use_cpu": DEVICE == "cpu"}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
-    settings["bf16"] = arm != "fp32"
+    # Unsloth replaces these two defaults, with 2 batches a step and an 8-bit optimizer.
+    settings |= {"gradient_accumulation_steps": 1, "optim": "adamw_torch_fused", "bf16": arm != "fp32"}
     if job["trainer"] == "plain":
         adapters = peft.LoraConfig(r=job["lora_rank"], lora_alpha=job["lora_rank"], target_modules=LINEARS)
         model = model if arm == "unsloth" else peft.get_peft_model(model, adapters)
@@ -186,10 +187,13 @@ def run(job: Job, arm: str, watch: Watch) -> dict[str, Any]:
     milliseconds = harness.percentiles(steps[WARM_UP:])
     result = {"ms": milliseconds, "slowest_ms": round(max(steps[WARM_UP:])), "peak_gib": watch.peak_gib}
     result |= {"timed_steps": len(steps) - WARM_UP, "first_step_s": round(steps[0] / 1e3, 1)}
+    first = trainer.state.log_history[0]
+    # With random weights every batch has the same loss, so only this shows that the arms did the same work.
+    result["batches_per_step"] = round(first["epoch"] * (WARM_UP + STEPS + 1))
     if watch.profiled:
         result["busy_share"] = round(watch.busy_ms() / milliseconds[1], 2)
     # GRPO's loss is zero but for rounding, and its samples differ between the arms.
-    return result | ({} if job["trainer"] == "grpo" else {"first_loss": trainer.state.log_history[0]["loss"]})
+    return result | ({} if job["trainer"] == "grpo" else {"first_loss": first["loss"]})
 
 
 def in_new_python(program: str, **variables: str) -> None:

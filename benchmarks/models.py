@@ -1,6 +1,7 @@
 """Measure whole models on the workloads of workloads.json, each arm in a process of its own."""
 
 import argparse
+import importlib.util
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -43,10 +44,11 @@ KINDS: dict[str, tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]] = {
     "generation": (apart(generation.measure), ("stock", "liger", "static", "plain", "ours"), WORKLOADS["generation"]),
     "first_call": (first_call, ("ours",), WORKLOADS["training"] | WORKLOADS["generation"]),
 }
+OPTIONAL = ("unsloth", "torchao")  # arms that run by default only if the package of that name is installed
 # The others time their first steps, or depend on how much of the GPU's memory is free.
 SIDE_BY_SIDE = ("jobs", "first_loss", "training", "families", "generation")
 # How far an arm may be from the first before the comparison is void. bf16 rounding stays well inside these.
-AGREEMENT = {"first_loss": 0.002, "first_gradient_norm": 0.03, "last_loss": 0.01}
+AGREEMENT = {"first_loss": 0.002, "first_gradient_norm": 0.03, "last_loss": 0.01, "batches_per_step": 0}
 
 
 def objections(by_arm: dict[str, dict[str, Any]]) -> list[str]:
@@ -101,7 +103,8 @@ def main() -> None:
     if args.side_by_side > 1 and args.kind not in SIDE_BY_SIDE:
         parser.error(f"{args.kind} needs the GPU to itself; --side-by-side is for {', '.join(SIDE_BY_SIDE)}")
     harness.require_gpu()
-    names, arms = args.workloads or workloads, args.arms or all_arms
+    installed = [arm for arm in all_arms if arm not in OPTIONAL or importlib.util.find_spec(arm)]
+    names, arms = args.workloads or workloads, args.arms or installed
     results = measured(measure, [(workloads[name], arm) for name in names for arm in arms], args.side_by_side)
     for name in names:
         by_arm: dict[str, Any] = {}

@@ -60,6 +60,15 @@ def steps_table(results: Results, first: str = "Workload") -> str:
     return arms_table(first, results, time_and_memory, **leads)
 
 
+def per_batch(results: Results) -> Results:
+    """The jobs with each step's time divided among its batches."""
+
+    def divided(x: dict[str, Any]) -> dict[str, Any]:
+        return x if "error" in x else x | {"ms": [ms / x["batches_per_step"] for ms in x["ms"]]}
+
+    return {name: {arm: divided(x) for arm, x in by_arm.items()} for name, by_arm in results.items()}
+
+
 def jobs_table(results: Results) -> str:
     return arms_table(
         "Job",
@@ -135,16 +144,17 @@ def kernels_table(results: dict[str, Any], bound: str) -> str:
 
 
 def _only(results: Results, *arms: str) -> Results:
-    return {name: {arm: by_arm[arm] for arm in arms} for name, by_arm in results.items()}
+    return {name: {arm: by_arm[arm] for arm in arms if arm in by_arm} for name, by_arm in results.items()}
 
 
 def tables(records: dict[str, Any]) -> dict[str, str]:
     results = {kind: record.get("results") for kind, record in records.items()}
-    second_machine = {name: x for name, x in results["dense"].items() if name not in results["training"]}
+    jobs = per_batch(results["jobs"])
+    second_machine = {name: x for name, x in results.get("dense", {}).items() if name not in results["training"]}
     setting = ", ".join(f"{name} {value}" for name, value in records["jobs"]["setting"].items())
     return {
-        "jobs": jobs_table(results["jobs"]),
-        "headline": arms_table("Job", results["jobs"], time_and_memory, over_the_fastest=OVER_THE_FASTEST),
+        "jobs": jobs_table(jobs),
+        "headline": arms_table("Job", jobs, time_and_memory, over_the_fastest=OVER_THE_FASTEST),
         "optimizer": arms_table(
             "Parameters", results["optimizer"], lambda x: f"{x['device_ms']:.2f} ({x['share_of_bandwidth']:.0%})"
         ),

@@ -115,3 +115,10 @@ def test_what_cannot_run_side_by_side_is_refused(kind, count, message, command, 
     with pytest.raises(SystemExit):
         command(None, kind, "--side-by-side", count)
     assert message in capsys.readouterr().err
+
+
+def test_a_peer_that_is_not_installed_is_left_out_unless_it_is_asked_for(command, monkeypatch):
+    monkeypatch.setattr(models, "OPTIONAL", ("b", "c"))
+    monkeypatch.setattr(models, "importlib", mock.Mock(**{"util.find_spec": lambda name: name == "c"}))
+    assert list(command(lambda *_: {}, "jobs")["one"]) == ["a", "c"]
+    assert list(command(lambda *_: {}, "jobs", "--arms", "b")["one"]) == ["b"]
