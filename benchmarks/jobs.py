@@ -117,9 +117,10 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_liger_kernel": arm == "liger"}
     # Unsloth replaces these two defaults, with 2 batches a step and an 8-bit optimizer.
     settings |= {"gradient_accumulation_steps": 1, "optim": "adamw_torch_fused", "bf16": arm != "fp32"}
+    rank = job.get("lora_rank")
+    adapters = peft.LoraConfig(r=rank, lora_alpha=rank, **targets(job)) if rank and arm != "unsloth" else None
     if job["trainer"] == "plain":
-        adapters = peft.LoraConfig(r=job["lora_rank"], lora_alpha=job["lora_rank"], target_modules=LINEARS)
-        model = model if arm == "unsloth" else peft.get_peft_model(model, adapters)
+        model = model if adapters is None else peft.get_peft_model(model, adapters)
         return image_job.trainer(job, model, settings, SHRINKING, watch)
     settings["per_device_train_batch_size"] = len(job["lengths"]) * job.get("generations", 1)
     arguments: dict[str, Any] = {"processing_class": PreTrainedTokenizerFast.from_pretrained(checkpoint(job))}
@@ -129,8 +130,8 @@ def trainer_for(job: Job, arm: str, folder: str, watch: TrainerCallback) -> Any:
         arguments["reward_funcs"] = lambda completion_ids, **_: [float(ids[0] % 7) for ids in completion_ids]
     else:
         settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
-    if (rank := job.get("lora_rank")) and arm != "unsloth":
-        arguments["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=rank, **targets(job))
+    if adapters is not None:
+        arguments["peft_config"] = adapters
     columns = datasets.table.InMemoryTable.from_pylist(records(job, model.config.vocab_size))
     data, name = datasets.Dataset(columns, fingerprint="0" * 16), job["trainer"].upper()
     config = getattr(trl, f"{name}Config")(**settings)
