@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import liger_patch
-from benchmarks.harness import config_of
+from benchmarks.harness import config_of, let_fla_run
 from benchmarks.jobs import targets
 
 
@@ -20,6 +20,8 @@ def build(workload: dict[str, Any], arm: str) -> Any:
     attention = workload.get("stock_attention", "sdpa")
     if arm == "expert" and (config.model_type.startswith("gemma") or workload.get("layout") == "packed"):
         attention = "flex_attention"
+    if "qwen3.5" in workload["model"]:
+        let_fla_run()
     if arm == "liger":
         from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
