@@ -8,17 +8,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import NAMES, PASSES, arms_of, per_batch, tables, why_missing
+from benchmarks.tables import NAMES, PASSES, arms_of, tables, why_missing
 
 ROOT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/performance.md", "docs/models.md")
 
 
 def jobs_chart(results: dict[str, Any], gpu: str) -> Figure:
-    def label(result: Any, speed: float) -> str:
-        return why_missing(result) or f"{'about ' if result['batches_per_step'] > 1 else ''}{speed:.1f}x"
-
-    results = per_batch(results)
     figure, arms = Figure(figsize=(10, 5.8), layout="constrained"), arms_of(results)
     axes, greys = figure.subplots(), iter(("0.8", "0.6", "0.35"))
     for index, arm in enumerate(arms):
@@ -26,10 +22,10 @@ def jobs_chart(results: dict[str, Any], gpu: str) -> Figure:
         speeds = [x["stock"]["ms"][1] / x[arm]["ms"][1] if "ms" in x.get(arm, ()) else 0 for x in results.values()]
         style = {"label": NAMES.get(arm, arm), "color": "C0" if arm == "ours" else next(greys)}
         bars = axes.barh(places, speeds, 1 / (len(arms) + 1), **style)
-        labels = [label(x.get(arm), speed) for x, speed in zip(results.values(), speeds, strict=True)]
+        labels = [why_missing(x.get(arm)) or f"{speed:.1f}x" for x, speed in zip(results.values(), speeds, strict=True)]
         axes.bar_label(bars, labels, padding=2, fontsize=8)
     axes.set_yticks(range(len(results)), list(results))
-    axes.set(xlabel="speed over stock", title=f"One batch of a whole job, {gpu}", ylim=(len(results) - 0.5, -0.5))
+    axes.set(xlabel="speed over stock", title=f"One step of a whole job, {gpu}", ylim=(len(results) - 0.5, -0.5))
     axes.legend(frameon=False)
     return figure
 

@@ -24,15 +24,17 @@ def arms_of(results: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(arm for by_arm in results.values() for arm in by_arm))
 
 
-def why_missing(result: dict[str, Any] | None) -> str | None:
-    return "not run" if result is None else "failed" if "error" in result else None
+def why_missing(result: dict[str, Any] | None, absent: str = "not run") -> str | None:
+    return absent if result is None else "failed" if "error" in result else None
 
 
-def arms_table(first: str, results: Results, cell: Callable[[Any], str], **more: Callable[[Any], str]) -> str:
+def arms_table(
+    first: str, results: Results, cell: Callable[[Any], str], absent: str = "not run", **more: Callable[[Any], str]
+) -> str:
     """A column for each arm, then one for each of `more`, which are given a workload's arms."""
 
     def text(result: dict[str, Any] | None) -> str:
-        return why_missing(result) or cell(result)
+        return why_missing(result, absent) or cell(result)
 
     arms = arms_of(results)
     rows = ([name, *(text(x.get(arm)) for arm in arms), *(f(x) for f in more.values())] for name, x in results.items())
@@ -54,19 +56,10 @@ def time_and_memory(result: dict[str, Any]) -> str:
     return f"{result['ms'][1]:,.0f} ({result['peak_gib']:.1f})"
 
 
-def steps_table(results: Results, first: str = "Workload") -> str:
+def steps_table(results: Results, first: str = "Workload", absent: str = "not run") -> str:
     leads = {"over_Liger": lead_over("liger")}
     leads |= {"over_torch.compile": lead_over("compiled", "expert")} if "expert" in arms_of(results) else {}
-    return arms_table(first, results, time_and_memory, **leads)
-
-
-def per_batch(results: Results) -> Results:
-    """The jobs with each step's time divided among its batches."""
-
-    def divided(x: dict[str, Any]) -> dict[str, Any]:
-        return x if "error" in x else x | {"ms": [ms / x["batches_per_step"] for ms in x["ms"]]}
-
-    return {name: {arm: divided(x) for arm, x in by_arm.items()} for name, by_arm in results.items()}
+    return arms_table(first, results, time_and_memory, absent, **leads)
 
 
 def jobs_table(results: Results) -> str:
@@ -103,6 +96,11 @@ def generation_table(results: Results) -> str:
         tokens_a_second=lambda x: f"{x['ours']['tokens_per_s']:,}",
         share_of_bandwidth=lambda x: f"{x['ours']['share_of_bandwidth'] or 0:.0%}",
     )
+
+
+def first_call_table(results: Results) -> str:
+    rows = ([name, *(f"{x['ours'][state]:.1f}" for state in ("cold_s", "warm_s"))] for name, x in results.items())
+    return table(["Workload", "Empty cache, s", "Filled cache, s"], rows)
 
 
 def families_table() -> str:
@@ -149,17 +147,15 @@ def _only(results: Results, *arms: str) -> Results:
 
 def tables(records: dict[str, Any]) -> dict[str, str]:
     results = {kind: record.get("results") for kind, record in records.items()}
-    jobs = per_batch(results["jobs"])
-    second_machine = {name: x for name, x in results.get("dense", {}).items() if name not in results["training"]}
     setting = ", ".join(f"{name} {value}" for name, value in records["jobs"]["setting"].items())
     return {
-        "jobs": jobs_table(jobs),
-        "headline": arms_table("Job", jobs, time_and_memory, over_the_fastest=OVER_THE_FASTEST),
+        "jobs": jobs_table(results["jobs"]),
+        "headline": arms_table("Job", results["jobs"], time_and_memory, over_the_fastest=OVER_THE_FASTEST),
         "optimizer": arms_table(
             "Parameters", results["optimizer"], lambda x: f"{x['device_ms']:.2f} ({x['share_of_bandwidth']:.0%})"
         ),
-        "without-kernels": without_kernels_table(results["without_kernels_cpu"]),
-        "training": steps_table(results["training"] | second_machine),
+        "without-kernels": without_kernels_table(results["without_kernels_cpu"] | results["without_kernels_gpu"]),
+        "training": steps_table(results["training"]),
         "options": arms_table("Workload", _only(results["options"], "ours"), time_and_memory),
         "fp8": arms_table(
             "Workload",
@@ -167,8 +163,9 @@ def tables(records: dict[str, Any]) -> dict[str, str]:
             time_and_memory,
             over_torchao=lead_over("torchao", of="fp8"),
         ),
-        "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens"),
+        "lengths": steps_table(by_length(results["lengths"]["llama1b"]), "Tokens", "does not fit"),
         "generation": generation_table(results["generation"]),
+        "first-call": first_call_table(results["first_call"]),
         "copy-bound": kernels_table(results["kernels"], "copy"),
         "matmul-bound": kernels_table(results["kernels"], "matmul"),
         "setting": textwrap.fill(f"{setting}.", 120, break_on_hyphens=False),

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import TrainerControl
 
-from benchmarks import harness, jobs, models, tables
+from benchmarks import harness, jobs, models
 from tests.stacks.conftest import fresh_accelerate  # noqa: F401
 
 trl, _ = pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
@@ -62,12 +62,6 @@ def test_an_arm_that_takes_more_data_in_a_step_is_flagged(job, forced, monkeypat
     monkeypatch.setattr(trl, "SFTConfig", lambda **settings: config(**settings | forced))
     found = models.objections({"stock": stock, "peer": jobs.run(job, "stock", jobs.Watch(False))})
     assert any(each.startswith("batches_per_step is ") and "for peer" in each for each in found)
-
-
-def test_the_tables_compare_times_for_one_batch():
-    step = {"ms": [90, 100, 110], "batches_per_step": 1}
-    by_arm = {"liger": {"error": "raised"}, "unsloth": {"ms": [300, 400, 500], "batches_per_step": 2}, "ours": step}
-    assert tables.OVER_THE_FASTEST(tables.per_batch({"job": by_arm})["job"]) == "2.00x"
 
 
 @pytest.mark.parametrize("profiled", [False, True])
